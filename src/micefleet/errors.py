@@ -1,0 +1,25 @@
+"""The errors that users see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The user's table or settings are at fault. The message gives the subject, cause and remedy."""
+
+
+class StoreError(RuntimeError):
+    """Storage is damaged, out of reach or in use by another run."""
+
+
+class QualityError(RuntimeError):
+    """A run finished, but failed a quality check."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The remedy for an unknown name, as the last clause of a message."""
+    names = list(known)
+    by_folded = {other.casefold(): other for other in names}
+    if close := get_close_matches(name.casefold(), by_folded, n=1):
+        return f"did you mean {by_folded[close[0]]!r}?"
+    return "choose from " + ", ".join(map(repr, names[:12])) + (" and others." if len(names) > 12 else ".")

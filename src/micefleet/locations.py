@@ -1,0 +1,163 @@
+"""Folders on disk, in object storage or in memory, behind one small interface."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import obstore
+from obstore import exceptions
+from obstore.store import LocalStore, MemoryStore, from_url
+
+from micefleet.errors import InputError, StoreError
+
+_SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
+_SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
+_CLOUD_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+    #: Changes whenever the content does.
+    version: str
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder. It holds no credentials: each process reads its own from the environment."""
+
+    url: str
+    memory: MemoryStore | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, path: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(path)
+        if text.startswith("file://"):
+            text = unquote(urlsplit(text).path)
+        if "://" not in text:
+            return cls(str(Path(text).expanduser().resolve()))
+        scheme, rest = text.split("://", 1)
+        if scheme not in _SCHEMES:
+            raise InputError(f"Cannot reach {scheme}:// locations; use a path, s3://, gs:// or az://.")
+        if re.match(r"[^/]*:.*@", rest) or re.search(r"\?.*=", rest):
+            raise InputError(f"The {scheme}:// URL seems to hold credentials; give them in the environment.")
+        return cls(text.rstrip("/"))
+
+    @classmethod
+    def in_memory(cls) -> "Location":
+        return cls("memory://", MemoryStore())
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url}/{name}", self.memory)
+
+    def get(self, key: str, start: int | None = None, stop: int | None = None) -> memoryview:
+        """The object's bytes, or a range of them. Raises FileNotFoundError if there is no such object."""
+        with self._reaching(key) as (store, path):
+            if start is None:
+                return memoryview(obstore.get(store, path).bytes())
+            return memoryview(obstore.get_range(store, path, start=start, end=stop))
+
+    def find(self, key: str) -> bytes | None:
+        try:
+            return bytes(self.get(key))
+        except FileNotFoundError:
+            return None
+
+    def put(self, key: str, content: Any) -> None:
+        """Write a buffer. Readers see all of it or none."""
+        with self._reaching(key) as (store, path):
+            obstore.put(store, path, content, use_multipart=len(content) > 1 << 30)
+
+    def create(self, key: str, content: bytes) -> bool:
+        """Write unless the object exists. Of several writers exactly one gets True."""
+        try:
+            with self._reaching(key) as (store, path):
+                obstore.put(store, path, content, mode="create", use_multipart=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def entries(self, folder: str = "") -> list[Entry]:
+        """Every object below a folder, sorted by key; none if the folder does not exist."""
+        with self._reaching(folder) as (store, path):
+            found = obstore.list(store, path or None).collect()
+        skipped = len(path.removesuffix(folder)) if folder else len(path) + bool(path)
+        listed = (Entry(o["path"][skipped:], o["size"], o["e_tag"] or str(o["last_modified"])) for o in found)
+        return sorted(listed, key=lambda entry: entry.key)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with suppress(FileNotFoundError), self._reaching(key) as (store, path):
+                obstore.delete(store, path)
+        if self.is_local:
+            folders = {parent for key in keys for parent in Path(key).parents[:-1]}
+            for folder in sorted(folders, reverse=True):
+                with suppress(OSError):
+                    (self.url / folder).rmdir()
+
+    @contextmanager
+    def _reaching(self, key: str) -> Iterator[tuple[Any, str]]:
+        """The client and the path within it, with the library's errors made short and free of secrets."""
+        name = f"{self.url}/{key}".rstrip("/")
+        try:
+            yield self._resolve(key)
+        except (FileNotFoundError, exceptions.NotFoundError):
+            raise FileNotFoundError(name) from None
+        except exceptions.AlreadyExistsError:
+            raise FileExistsError(name) from None
+        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+            raise InputError(f"Access to {name} was denied; check the credentials in the environment.") from None
+        except (exceptions.BaseError, OSError) as error:
+            raise StoreError(f"Cannot use {name}: {without_secrets(str(error).splitlines()[0])}") from None
+
+    def _resolve(self, key: str) -> tuple[Any, str]:
+        if self.is_local:
+            anchor = Path(self.url).anchor
+            store, prefix = _disk(anchor), self.url.removeprefix(anchor)
+        else:
+            scheme, rest = self.url.split("://", 1)
+            bucket, _, prefix = rest.partition("/")
+            store = self.memory or _bucket(f"{scheme}://{bucket}", _cloud_environment())
+        return store, f"{prefix}/{key}".strip("/")
+
+
+def without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 4 and _SECRET_VARIABLE.match(name):
+            text = text.replace(value, "***")
+    return re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
+
+
+def _cloud_environment() -> tuple[tuple[str, str], ...]:
+    return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_CLOUD_PREFIXES))
+
+
+@lru_cache
+def _disk(anchor: str) -> LocalStore:
+    return LocalStore(anchor)
+
+
+@lru_cache(maxsize=16)
+def _bucket(url: str, environment: tuple[tuple[str, str], ...]) -> Any:
+    # Someone who sets an http:// endpoint means it.
+    plain = any("ENDPOINT" in name and value.startswith("http://") for name, value in environment)
+    return from_url(
+        url,
+        client_options={"allow_http": plain, "timeout": timedelta(minutes=5)},
+        retry_config={"max_retries": 10, "retry_timeout": timedelta(minutes=2)},
+    )

@@ -1,0 +1,144 @@
+"""What to impute, how, and where."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator
+
+from micefleet import grammar
+from micefleet.limits import MAX_COLUMNS, MAX_IMPUTATIONS, MAX_LEVELS, MAX_SWEEPS
+from micefleet.schema import Kind, Label
+from micefleet.settings.base import Model
+from micefleet.settings.reading import Reading
+
+
+def _plain(value: Any) -> Any:
+    """NumPy scalars as Python's, and dates as ISO text."""
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    return value.item() if hasattr(value, "item") else value
+
+
+def _checked_by(parse: Any) -> AfterValidator:
+    def check(text: Any) -> Any:
+        if isinstance(text, str):
+            parse(text)
+        return text
+
+    return AfterValidator(check)
+
+
+def _bound(value: Any) -> Any:
+    if isinstance(value, datetime.date):
+        return f"date({value.isoformat()!r})"
+    return None if value in (float("inf"), float("-inf")) else _plain(value)
+
+
+Name = Annotated[str, BeforeValidator(str)]
+Level = Annotated[Label, BeforeValidator(_plain)]
+ExpressionText = Annotated[str, _checked_by(grammar.parse_expression)]
+TermText = Annotated[Name, _checked_by(grammar.parse_predictor)]
+FormulaText = Annotated[str, _checked_by(grammar.parse_formula)]
+Bound = Annotated[float | str | None, BeforeValidator(_bound), _checked_by(grammar.parse_expression)]
+
+
+class ColumnSettings(Model):
+    """Overrides for one column."""
+
+    kind: Kind | None = None
+    """What the column holds. Inferred from its dtype and values by default."""
+    levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=MAX_LEVELS)] | None = None
+    """The categories, in order. The first is the reference."""
+    merge: dict[Name, tuple[Level, ...]] = Field(default_factory=dict)
+    """Levels to merge: each new label with the labels that it replaces."""
+    missing_codes: tuple[Level, ...] = ()
+    """Values that stand for a gap, such as -99."""
+    method: str | None = None
+    """The imputation method, in place of the default for the column's kind."""
+    predictors: tuple[TermText, ...] | None = None
+    """The terms of the column's model. "." stands for every other column."""
+    exclude: tuple[Name, ...] = ()
+    """Columns to leave out of the column's model."""
+    bounds: tuple[Bound, Bound] | None = None
+    """Least and greatest value to impute: each a number, a date, an expression or null."""
+    only_where: ExpressionText | None = None
+    """The rows in which the column applies."""
+    otherwise: Level | None = None
+    """The value for gaps outside `only_where`. They stay gaps by default."""
+    derive: ExpressionText | None = None
+    """Fill gaps by computing this expression."""
+    reimpute: ExpressionText | None = None
+    """The rows in which to discard the observed value and impute it."""
+    delta: float = 0
+    """A shift of imputed values, or of their log odds, for sensitivity analysis."""
+
+    @field_validator("levels")
+    @classmethod
+    def _distinct(cls, levels: tuple[Label, ...] | None) -> tuple[Label, ...] | None:
+        if levels and len(set(levels)) < len(levels):
+            raise ValueError("a level is listed twice; list each once")
+        return levels
+
+    @field_validator("bounds")
+    @classmethod
+    def _rising(cls, bounds: Any) -> Any:
+        if bounds and all(isinstance(bound, float) for bound in bounds) and bounds[0] > bounds[1]:
+            raise ValueError(f"the lower bound {bounds[0]:g} is above the upper {bounds[1]:g}; swap them")
+        return bounds
+
+
+class Analysis(Model):
+    """The model that imputations must be compatible with."""
+
+    formula: FormulaText
+    family: Literal["gaussian", "binomial"] = "gaussian"
+
+
+class Cluster(Model):
+    """Where the work runs. None of this changes a result."""
+
+    scheduler: str | None = None
+    """Address of a running Dask scheduler."""
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Start this many Dask worker processes on this machine."""
+    memory_limit: ByteSize | None = None
+    """Memory for each worker started here, such as 2GB."""
+    placement: Literal["auto", "whole", "spread"] = "auto"
+    """Whether a chain holds the whole table on one worker, or spreads it over all."""
+
+
+class Settings(Model):
+    m: Annotated[int, BeforeValidator(_plain), Field(ge=1, le=MAX_IMPUTATIONS, strict=True)] = 5
+    """The number of completed tables."""
+    sweeps: Annotated[int, Field(ge=1, le=MAX_SWEEPS)] | Literal["auto"] = "auto"
+    """Sweeps of each chain, or "auto" to run until the chains agree."""
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    """The root of all random draws."""
+    columns: Annotated[dict[Name, ColumnSettings], Field(max_length=MAX_COLUMNS)] = Field(default_factory=dict)
+    """Overrides, by column name."""
+    methods: dict[Kind, str] = Field(default_factory=dict)
+    """The method for a whole kind of column."""
+    visit_order: tuple[Name, ...] = ()
+    """Columns to update first in each sweep, in this order. The rest follow from left to right."""
+    max_predictors: Annotated[int, Field(ge=1)] | None = None
+    """Select at most this many columns to predict each. By default only very wide tables select."""
+    fit_where: ExpressionText | None = None
+    """The rows that models learn from. Other rows are imputed only."""
+    analysis: Analysis | None = None
+    """An analysis with interactions, powers or splines, which imputation must respect."""
+    read: Reading = Field(default_factory=Reading)
+    """How to read the input."""
+    cluster: Cluster = Field(default_factory=Cluster)
+    """Where the work runs."""
+
+    def column(self, name: str) -> ColumnSettings:
+        return self.columns.get(name) or _DEFAULTS
+
+    def defining(self) -> Mapping[str, Any]:
+        """As JSON, the settings that shape a chain's result, defaults left out."""
+        shaping = set(Settings.model_fields) - {"m", "sweeps", "cluster"}
+        return self.model_dump(mode="json", include=shaping, exclude_defaults=True)
+
+
+_DEFAULTS = ColumnSettings.model_construct()
