@@ -1,0 +1,328 @@
+"""Likelihoods of the models that impute and the models that are pooled.
+
+A family sees rows only through `eta`, their linear predictors, of shape (scores, rows). Its parameters
+are a coefficient vector for each score, intercept first, followed by its `extras`. Ordinal families have
+thresholds as extras, and keep the intercept at zero.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+_NONE = np.empty(0)
+
+
+class Curvature(NamedTuple):
+    """The log likelihood and its negative second derivatives."""
+
+    loglik: float
+    #: By scores s and t, for each row.
+    weights: Callable[[int, int], np.ndarray]
+    #: By each extra and the one score, for each row: shape (extras, rows). None where zero.
+    mixed: np.ndarray | None = None
+    #: By pairs of extras, summed over rows.
+    extras: np.ndarray = np.empty((0, 0))
+
+
+class Derivatives(NamedTuple):
+    #: By each score, for each row.
+    scores: np.ndarray
+    #: By each extra, summed over rows.
+    extras: np.ndarray
+    #: Computed on demand, since most passes need only the gradient.
+    curvature: Callable[[], Curvature]
+
+
+def logistic(z: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-z))
+
+
+def log_logistic(z: np.ndarray) -> np.ndarray:
+    return np.minimum(z, 0) - np.log(1 + np.exp(-np.abs(z)))
+
+
+def total(values: np.ndarray) -> float:
+    return float(values.sum(dtype=np.float64))
+
+
+@dataclass(frozen=True)
+class Family:
+    has_intercept: ClassVar[bool] = True
+    #: Precision of a normal prior on each extra, for families whose extras can run away.
+    extra_precision: ClassVar[float] = 0.0
+
+    @property
+    def scores(self) -> int:
+        return 1
+
+    @property
+    def extras(self) -> int:
+        return 0
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        raise NotImplementedError
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        """Intercepts, then extras, with no slopes. `margin` has level counts, or the mean and variance."""
+        raise NotImplementedError
+
+    def admits(self, extras: np.ndarray) -> bool:
+        return True
+
+    def displace(self, extras: np.ndarray, deviation: np.ndarray, margin: np.ndarray) -> np.ndarray:
+        """The extras after a normal deviation, kept admissible."""
+        return extras + deviation
+
+    def split(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Coefficients of shape (scores, columns), and extras."""
+        cut = len(parameters) - self.extras
+        return parameters[:cut].reshape(self.scores, -1), parameters[cut:]
+
+    def baseline(self, width: int) -> np.ndarray:
+        """Where the parameters of the null model stand among all of them."""
+        intercepts = np.arange(self.scores if self.has_intercept else 0) * width
+        return np.concatenate([intercepts, self.scores * width + np.arange(self.extras)])
+
+    def start(self, width: int, margin: np.ndarray) -> np.ndarray:
+        parameters = np.zeros(self.scores * width + self.extras)
+        parameters[self.baseline(width)] = self.null_model(margin)
+        return parameters
+
+
+@dataclass(frozen=True)
+class LevelFamily(Family):
+    """A model for level codes 0 to `levels` - 1, each of which must occur."""
+
+    levels: int = 2
+
+    def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        """Shape (levels, rows)."""
+        raise NotImplementedError
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        return np.log(margin[1:] / margin[0])
+
+    def _indicators(self, y: np.ndarray) -> np.ndarray:
+        return y == np.arange(self.levels, dtype=y.dtype)[:, None]
+
+
+@dataclass(frozen=True)
+class Binomial(LevelFamily):
+    def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        return logistic(np.concatenate([-eta, eta]))
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        events, chance = y.astype(eta.dtype), logistic(eta)
+
+        def curvature() -> Curvature:
+            return Curvature(
+                total(log_logistic((2 * events - 1) * eta)), lambda s, t: (chance * logistic(-eta))[0]
+            )
+
+        return Derivatives(events - chance, _NONE, curvature)
+
+
+def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities, and the log of their normaliser."""
+    peak = logits.max(axis=0)
+    odds = np.exp(logits - peak)
+    # Level by level, because NumPy would add a single row in another order.
+    normaliser = sum(odds[1:], odds[0])
+    return odds / normaliser, peak + np.log(normaliser)
+
+
+@dataclass(frozen=True)
+class Multinomial(LevelFamily):
+    """log P(Y = k) / P(Y = 0) = x'beta_k."""
+
+    @property
+    def scores(self) -> int:
+        return self.levels - 1
+
+    def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        return _softmax(np.concatenate([np.zeros_like(eta[:1]), eta]))[0]
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        chances, log_normaliser = _softmax(np.concatenate([np.zeros_like(eta[:1]), eta]))
+        chances, seen = chances[1:], self._indicators(y)[1:]
+
+        def curvature() -> Curvature:
+            return Curvature(
+                total(eta * seen) - total(log_normaliser), lambda s, t: chances[s] * ((s == t) - chances[t])
+            )
+
+        return Derivatives(seen - chances, _NONE, curvature)
+
+
+@dataclass(frozen=True)
+class OrdinalFamily(LevelFamily):
+    has_intercept: ClassVar[bool] = False
+
+    @property
+    def extras(self) -> int:
+        return self.levels - 1
+
+
+@dataclass(frozen=True)
+class ProportionalOdds(OrdinalFamily):
+    """logit P(Y <= k) = theta_k - x'beta.
+
+    A level's probability factors as F(upper) (1 - F(lower)) (1 - exp(-gap)), with no cancellation.
+    """
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        return np.log(margin.cumsum()[:-1] / margin[::-1].cumsum()[-2::-1])
+
+    def admits(self, extras: np.ndarray) -> bool:
+        return bool((extras[1:] > extras[:-1]).all())
+
+    def displace(self, extras: np.ndarray, deviation: np.ndarray, margin: np.ndarray) -> np.ndarray:
+        """Move the log gaps, outward from the best-estimated threshold: the one nearest the median."""
+        gaps = np.diff(extras)
+        offsets = np.concatenate(
+            [[0.0], np.cumsum(gaps * np.exp(np.clip(np.diff(deviation) / gaps, -20, 20)))]
+        )
+        centre = np.abs(self.null_model(margin)).argmin()
+        return offsets + (extras + deviation - offsets)[centre]
+
+    def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        cuts = np.concatenate([[-np.inf], extras, [np.inf]]).astype(eta.dtype)
+        return np.diff(logistic(cuts[:, None] - eta), axis=0)
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        cuts = np.concatenate([[-np.inf], extras, [np.inf]])
+        gaps = cuts[1:] - cuts[:-1]
+        codes, narrow = y.astype(np.intp), cuts.astype(eta.dtype)
+        past_upper, past_lower = eta[0] - narrow[1:].take(codes), narrow[:-1].take(codes) - eta[0]
+        above, below = logistic(past_upper), logistic(past_lower)
+        counts = np.bincount(codes, minlength=self.levels)
+        squeeze = 1 / np.expm1(np.minimum(gaps, 700))
+
+        def by_threshold(
+            as_upper: np.ndarray, as_lower: np.ndarray, by_level: np.ndarray, sign: int
+        ) -> np.ndarray:
+            upper, lower = (np.bincount(codes, side, self.levels) + by_level for side in (as_upper, as_lower))
+            return upper[:-1] + sign * lower[1:]
+
+        def curvature() -> Curvature:
+            upper, lower = above * (1 - above), below * (1 - below)
+            seen, coupling = self._indicators(y), counts * squeeze * (1 + squeeze)
+            information = np.diag(by_threshold(upper, lower, coupling, 1))
+            information -= np.diag(coupling[1:-1], 1) + np.diag(coupling[1:-1], -1)
+            loglik = total(log_logistic(-past_upper) + log_logistic(-past_lower)) - counts @ np.log1p(squeeze)
+            return Curvature(
+                loglik, lambda s, t: upper + lower, -(seen[:-1] * upper + seen[1:] * lower), information
+            )
+
+        return Derivatives((below - above)[None], by_threshold(above, below, counts * squeeze, -1), curvature)
+
+
+@dataclass(frozen=True)
+class AdjacentCategory(OrdinalFamily):
+    """log P(Y = k) / P(Y = 0) = alpha_k + k x'beta."""
+
+    def _logits(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        return np.concatenate([[0.0], extras])[:, None] + np.arange(self.levels)[:, None] * eta
+
+    def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        return _softmax(self._logits(eta, extras))[0]
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        logits, seen = self._logits(eta, extras), self._indicators(y)
+        chances, log_normaliser = _softmax(logits)
+        ranks = np.arange(self.levels, dtype=float)
+        expected = ranks @ chances
+
+        def curvature() -> Curvature:
+            mixed = chances * (ranks[:, None] - expected)
+            information = np.diag(chances[1:].sum(axis=1)) - chances[1:] @ chances[1:].T
+            return Curvature(
+                total(logits * seen) - total(log_normaliser),
+                lambda s, t: ranks @ mixed,
+                mixed[1:],
+                information,
+            )
+
+        return Derivatives((y - expected)[None], (seen - chances)[1:].sum(axis=1), curvature)
+
+
+@dataclass(frozen=True)
+class ContinuationRatio(OrdinalFamily):
+    """logit P(Y = k | Y >= k) = theta_k - x'beta."""
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        return np.log(margin[:-1] / margin[::-1].cumsum()[-2::-1])
+
+    def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
+        reached = np.concatenate([np.ones_like(eta), np.cumprod(logistic(eta - extras[:, None]), axis=0)])
+        reached[:-1] *= logistic(extras[:, None] - eta)
+        return reached
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        logits, stopped = extras[:, None] - eta, self._indicators(y)[:-1]
+        at_risk, hazard = y >= np.arange(self.extras)[:, None], logistic(logits)
+        residuals = stopped - at_risk * hazard
+
+        def curvature() -> Curvature:
+            weights = at_risk * hazard * (1 - hazard)
+            loglik = total(at_risk * log_logistic(np.where(stopped, logits, -logits)))
+            return Curvature(loglik, lambda s, t: weights.sum(axis=0), -weights, np.diag(weights.sum(axis=1)))
+
+        return Derivatives(-residuals.sum(axis=0)[None], residuals.sum(axis=1), curvature)
+
+
+def expected_count(eta: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(eta[0], 36), dtype=np.float64)
+
+
+@dataclass(frozen=True)
+class Poisson(Family):
+    """log E(Y) = x'beta. The log likelihood leaves out log(y!)."""
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        return np.log(margin[:1])
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        mean = expected_count(eta)
+        return Derivatives(
+            (y - mean)[None], _NONE, lambda: Curvature(total(y * eta[0] - mean), lambda s, t: mean)
+        )
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(Family):
+    """As Poisson, with variance mean + mean**2 / size. The extra is log(size)."""
+
+    # Counts with no excess variance would send the size to infinity.
+    extra_precision: ClassVar[float] = 1 / 25
+
+    @property
+    def extras(self) -> int:
+        return 1
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        mean, variance = margin
+        return np.log([mean, mean**2 / max(variance - mean, mean**2 / 50)])
+
+    def admits(self, extras: np.ndarray) -> bool:
+        return bool(abs(extras[0]) < 20)
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        from scipy.special import digamma, gammaln
+
+        mean, size = expected_count(eta), np.exp(extras[0])
+        share = size / (size + mean)
+        by_size = size * (digamma(y + size) - digamma(size) + np.log(share)) + (mean - y) * share
+
+        def curvature() -> Curvature:
+            loglik = total(
+                gammaln(y + size) - gammaln(size) + (size + y) * np.log(share) + y * (eta[0] - extras[0])
+            )
+            # The squared score estimates the information, and unlike the second derivative is never negative.
+            weights = mean * share * (y + size) / (mean + size)
+            return Curvature(loglik, lambda s, t: weights, None, np.array([[by_size @ by_size]]))
+
+        return Derivatives(((y - mean) * share)[None], np.array([by_size.sum()]), curvature)

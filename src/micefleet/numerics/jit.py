@@ -1,0 +1,132 @@
+"""Compilation options, and eight-lane vector operations for numba kernels.
+
+Design rows are too short for the compiler's own vectoriser, and it may reorder sums. These operations
+compile to whatever SIMD the processor has, and always add in the same order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LANES = 8
+_INT32 = ir.IntType(32)
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    try:
+        return njit(function, cache=True, **_OPTIONS)
+    except RuntimeError:
+        # No folder is writable, as in a locked-down container.
+        return njit(function, **_OPTIONS)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    return njit(function, inline="always", **_OPTIONS)
+
+
+class _Vector(types.Type):
+    def __init__(self, dtype: types.Float) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"Vector({dtype})")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), LANES))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Pointer to the vector at a flat offset in a C-contiguous array."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    offset = context.cast(builder, args[1], signature.args[1], types.intp)
+    vector = context.get_value_type(_Vector(signature.args[0].dtype))
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+
+def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args), align=4)
+
+    return _Vector(array.dtype)(array, offset), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args), align=4)
+
+    return types.void(array, offset, _Vector(array.dtype)), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for a cache line early. Any offset is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        shape = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(array, offset), emit
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """A number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        empty = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
+        return _shuffle(builder, builder.insert_element(empty, args[0], _INT32(0)), [0] * LANES)
+
+    return _Vector(value)(value), emit
+
+
+@intrinsic
+def widen(_: Any, vector: Any) -> Any:
+    """The lanes as float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = context.get_value_type(signature.return_type)
+        return args[0] if args[0].type == wide else builder.fpext(args[0], wide)
+
+    return _Vector(types.float64)(vector), emit
+
+
+@intrinsic
+def multiply(_: Any, left: Any, right: Any) -> Any:
+    return left(left, left), lambda context, builder, signature, args: builder.fmul(*args)
+
+
+@intrinsic
+def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name = f"llvm.fmuladd.v{LANES}f{left.dtype.bitwidth}"
+        shape = ir.FunctionType(args[0].type, [args[0].type] * 3)
+        return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), args)
+
+    return left(left, left, left), emit
+
+
+@intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = args[0]
+        for half in (4, 2, 1):
+            sums = builder.fadd(
+                _shuffle(builder, sums, range(half)), _shuffle(builder, sums, range(half, 2 * half))
+            )
+        return builder.extract_element(sums, _INT32(0))
+
+    return vector.dtype(vector), emit

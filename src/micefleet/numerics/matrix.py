@@ -1,0 +1,74 @@
+"""Chosen rows and columns of a design, with the three products that every model needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from micefleet.numerics import kernels
+from micefleet.numerics.jit import LANES
+
+
+def padded(width: int) -> int:
+    return -(-width // LANES) * LANES
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """`x[rows][:, slots]` without the copy. See `kernels` for the layout of `x` and `rows`."""
+
+    x: np.ndarray
+    rows: np.ndarray
+    slots: np.ndarray
+
+    @classmethod
+    def select(cls, x: np.ndarray, rows: np.ndarray, slots: np.ndarray) -> "Matrix":
+        """Kernels read whole rows, so a few columns of a wide design are copied out after all."""
+        if 2 * padded(len(slots)) > x.shape[1]:
+            return cls(x, rows, slots)
+        narrow = np.zeros((len(rows), padded(len(slots))), x.dtype)
+        kernels.take(x, rows, slots, narrow)
+        return cls(narrow, np.arange(len(rows), dtype=np.int32), np.arange(len(slots)))
+
+    @classmethod
+    def of(cls, dense: np.ndarray) -> "Matrix":
+        """A float64 copy of an array of shape (rows, columns)."""
+        x = np.zeros((len(dense), padded(dense.shape[1])))
+        x[:, : dense.shape[1]] = dense
+        return cls(x, np.arange(len(dense), dtype=np.int32), np.arange(dense.shape[1]))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Matrix":
+        return Matrix(self.x, self.rows[chosen], self.slots)
+
+    def tiles(self) -> Iterator[slice]:
+        """Runs of rows that stay in cache from one product to the next."""
+        height = max(1024, (1 << 22) // self.x.strides[0])
+        return (slice(first, first + height) for first in range(0, max(len(self), 1), height))
+
+    def dense(self) -> np.ndarray:
+        out = np.empty((len(self), len(self.slots)), self.x.dtype)
+        kernels.take(self.x, self.rows, self.slots, out)
+        return out
+
+    def gram(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """X' W X, in float64."""
+        full = kernels.gram(self.x, self.rows, self._cast(np.empty(0) if weights is None else weights))
+        return full.take(self.slots, axis=0).take(self.slots, axis=1)
+
+    def scores(self, coefficients: np.ndarray) -> np.ndarray:
+        """X b for each row b of `coefficients`: shape (len(coefficients), rows)."""
+        spread = np.zeros((len(coefficients), self.x.shape[1]), self.x.dtype)
+        spread[:, self.slots] = coefficients
+        out = np.empty((len(coefficients), len(self.rows)), self.x.dtype)
+        kernels.scores(self.x, self.rows, spread, out)
+        return out
+
+    def weighted_sums(self, weights: np.ndarray) -> np.ndarray:
+        """X' w for each row w of `weights`: shape (len(weights), columns), in float64."""
+        return kernels.weighted_sums(self.x, self.rows, self._cast(weights))[:, self.slots]
+
+    def _cast(self, weights: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(weights, self.x.dtype)

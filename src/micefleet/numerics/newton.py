@@ -1,0 +1,165 @@
+"""Maximum likelihood from sums over blocks of rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from micefleet.numerics.families import Family
+from micefleet.numerics.linalg import Factor, varying
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.sums import add
+
+_MOST_PASSES = 80
+# Parameters are in log odds or log means for a unit of spread. Past this, a Hessian is out of date.
+_HESSIAN_REACH = 0.25
+_LONGEST_STEP = 5.0
+
+
+class Sums(NamedTuple):
+    """What a block adds to a fit. The last two are None in a pass for the gradient alone."""
+
+    gradient: np.ndarray
+    loglik: float | None
+    hessian: np.ndarray | None
+
+
+def likelihood_sums(
+    family: Family, matrix: Matrix, y: np.ndarray, parameters: np.ndarray, curvature: bool
+) -> Sums:
+    """The first column of `matrix` is the intercept. `hessian` is of the negative log likelihood."""
+    return reduce(
+        add, (_tile_sums(family, matrix[tile], y[tile], parameters, curvature) for tile in matrix.tiles())
+    )
+
+
+def _tile_sums(
+    family: Family, matrix: Matrix, y: np.ndarray, parameters: np.ndarray, curvature: bool
+) -> Sums:
+    coefficients, extras = family.split(parameters)
+    first = family.derivatives(matrix.scores(coefficients), y, extras)
+    gradient = np.concatenate([matrix.weighted_sums(first.scores).ravel(), first.extras])
+    if not curvature:
+        return Sums(gradient, None, None)
+    second, width, cut = first.curvature(), coefficients.shape[1], coefficients.size
+    hessian = np.zeros((len(gradient), len(gradient)))
+    for s in range(family.scores):
+        for t in range(s + 1):
+            one, other = slice(s * width, (s + 1) * width), slice(t * width, (t + 1) * width)
+            hessian[one, other] = hessian[other, one] = matrix.gram(second.weights(s, t))
+    hessian[cut:, cut:] = second.extras
+    if second.mixed is not None:
+        hessian[cut:, :cut] = matrix.weighted_sums(second.mixed)
+        hessian[:cut, cut:] = hessian[cut:, :cut].T
+    return Sums(gradient, second.loglik, hessian)
+
+
+@dataclass(frozen=True)
+class Optimum:
+    parameters: np.ndarray
+    #: Of the Hessian, prior included, at `anchor`. Parameters that it does not identify are zero.
+    factor: Factor
+    anchor: np.ndarray
+    #: At `anchor`, without the prior.
+    loglik: float
+    #: The share of the error that a step with this Hessian last left behind.
+    contraction: float = 1.0
+    passes: int = 0
+    converged: bool = True
+
+
+def maximise(
+    family: Family,
+    evaluate: Callable[[np.ndarray, bool], Sums],
+    start: np.ndarray | Optimum,
+    *,
+    tolerance: float,
+    slope_precision: float = 0.0,
+    reuse_hessian: bool = False,
+    hold_dependent: bool = True,
+) -> Optimum:
+    """Newton's method, with steps halved where they lose likelihood.
+
+    Parameters
+    ----------
+    evaluate
+        Gives the sums over all rows at some parameters, with or without curvature.
+    start
+        Parameters, or the optimum for slightly different data, whose Hessian may serve again.
+    tolerance
+        The error that may remain, in standard errors.
+    slope_precision
+        Of a normal prior on each slope.
+    reuse_hessian
+        Take steps from the gradient alone while they converge fast.
+    hold_dependent
+        Hold at zero every column that repeats others. If false, hold only constant ones, and leave the
+        rest to the prior.
+    """
+    known = start if isinstance(start, Optimum) and reuse_hessian else None
+    parameters = start.parameters if isinstance(start, Optimum) else start
+    precision = _precisions(family, len(parameters), slope_precision)
+    contraction = known.contraction if known else 1.0
+    best, best_objective, last_size, allowed = known, -np.inf, 0.0, None
+
+    for passes in range(1, _MOST_PASSES + 1):
+        fresh = known is None
+        sums = evaluate(parameters, fresh)
+        if known is None:
+            assert sums.hessian is not None and sums.loglik is not None
+            if allowed is None:
+                allowed = _estimable(family, sums.hessian, hold_dependent)
+                if parameters[~allowed].any():
+                    parameters = parameters * allowed
+                    continue
+            objective = sums.loglik - 0.5 * precision @ parameters**2
+            # The slack covers rounding in a float32 design.
+            if best and not objective >= best_objective - 1e-7 * abs(best_objective):
+                parameters = (parameters + best.anchor) / 2
+                continue
+            factor = Factor.of(sums.hessian + np.diag(precision), allowed)
+            best = known = Optimum(parameters, factor, parameters, sums.loglik)
+            best_objective, contraction = objective, 1.0
+
+        gradient = sums.gradient - precision * parameters
+        step = known.factor.solve(gradient)
+        size, reach = abs(gradient @ step) ** 0.5, float(np.abs(step).max())
+        if not fresh and last_size:
+            contraction = size / last_size
+            if not contraction < 0.5:
+                known = None
+                continue
+        if not np.isfinite(reach):
+            break
+        step *= _LONGEST_STEP / max(reach, _LONGEST_STEP)
+        while not family.admits(family.split(parameters + step)[1]):
+            step /= 2
+        parameters, last_size = parameters + step, size
+
+        near = np.abs(parameters - known.anchor).max() < _HESSIAN_REACH
+        left_behind = reach if fresh else max(reach, 2 * contraction)
+        if near and size * min(left_behind, 1) < tolerance:
+            return Optimum(parameters, known.factor, known.anchor, known.loglik, contraction, passes)
+        if not (near and reuse_hessian):
+            known = None
+
+    assert best is not None
+    return Optimum(best.anchor, best.factor, best.anchor, best.loglik, 1.0, passes, converged=False)
+
+
+def _precisions(family: Family, size: int, slope_precision: float) -> np.ndarray:
+    precision = np.full(size, slope_precision)
+    coefficients, extras = family.split(precision)
+    coefficients[:, 0], extras[:] = 0, family.extra_precision
+    return precision
+
+
+def _estimable(family: Family, hessian: np.ndarray, hold_dependent: bool) -> np.ndarray:
+    width = (len(hessian) - family.extras) // family.scores
+    gram = sum(hessian[at : at + width, at : at + width] for at in range(0, family.scores * width, width))
+    assert isinstance(gram, np.ndarray)
+    columns = Factor.of(gram).identified if hold_dependent else varying(gram)
+    columns[0] = family.has_intercept
+    return np.concatenate([np.tile(columns, family.scores), np.ones(family.extras, bool)])
