@@ -1,0 +1,1 @@
+"""Benchmarks and the validity study. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Bias, interval width and coverage against a known truth."""

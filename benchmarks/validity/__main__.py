@@ -1,0 +1,141 @@
+"""Run the validity study, keep its results in results.csv, and rewrite the table in docs/validity.md.
+
+Cells that already have results are skipped, so a stopped study resumes. Fails if micefleet misses a band.
+"""
+
+import argparse
+import fnmatch
+import re
+import sys
+from pathlib import Path
+
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from benchmarks.report import markdown
+from benchmarks.validity.analysis import summarise
+from benchmarks.validity.cells import CELLS, MAR, MCAR, STRONG
+from benchmarks.validity.imputers import with_micefleet, with_peer
+
+RESULTS = Path(__file__).with_name("results.csv")
+PAGE = Path(__file__).parents[2] / "docs" / "validity.md"
+COLUMNS = ["cell", "imputer", "round", "estimand", "replicates", "bias", "bias_in_se", "width", "coverage"]
+MECHANISMS = {MCAR: "MCAR", MAR: "MAR", STRONG: "strong MAR"}
+FRESH = 1_000_000
+"""The first seed of the second round."""
+INTERACTION_CUT = 0.8
+
+
+def read_results(path):
+    return pd.read_csv(path) if path.exists() else pd.DataFrame(columns=COLUMNS)
+
+
+def run_cell(cell, options):
+    """The cell's results: a first round and, if micefleet's is outside the band, a second on fresh seeds."""
+    seeds = range(options.replicates)
+    if options.imputer != "micefleet":
+        interpreter = options.rscript if options.imputer == "mice" else options.peers
+        return summarise(cell, with_peer(cell, seeds, options.imputer, interpreter)).assign(round=1)
+    rounds = [summarise(cell, with_micefleet(cell, seeds)).assign(round=1)]
+    if options.rejudge and not cell.meets_claim(rounds[0]).all():
+        fresh = range(FRESH, FRESH + options.rejudge)
+        rounds.append(summarise(cell, with_micefleet(cell, fresh)).assign(round=2))
+    return pd.concat(rounds)
+
+
+def takes_part(imputer, cell):
+    return {"micefleet": True, "mice": cell.r_method, "miceforest": "forest" in cell.methods.values()}[
+        imputer
+    ]
+
+
+def latest(results, imputer, cell):
+    rows = results[(results.imputer == imputer) & (results.cell == cell)]
+    return rows[rows["round"] == rows["round"].max()].set_index("estimand")
+
+
+def shortfalls(results):
+    missed = [
+        name for name, cell in CELLS.items() if not cell.meets_claim(latest(results, "micefleet", name)).all()
+    ]
+    plain, declared = (
+        latest(results, "micefleet", name).bias for name in ("interaction", "interaction-declared")
+    )
+    if (declared.abs() / plain.abs() > 1 - INTERACTION_CUT).any():
+        missed.append("the cut in the interaction's bias")
+    return missed
+
+
+def _figures(rows, estimand):
+    if estimand not in rows.index:
+        return ""
+    row = rows.loc[estimand]
+    return f"{row.bias_in_se:+.2f} / {row.width:.3f} / {row.coverage:.1%}"
+
+
+def table(results):
+    lines = []
+    for name, cell in CELLS.items():
+        ours = latest(results, "micefleet", name)
+        notes = "†" * (ours["round"] == 2).any() + "‡" * (cell.claim == "wrong")
+        for estimand, met in cell.meets_claim(ours).items():
+            first = estimand == cell.estimands[0]
+            figures = _figures(ours, estimand)
+            peers = [_figures(latest(results, "mice", cell.tables_of or name), estimand)]
+            if forest := _figures(latest(results, "miceforest", name), estimand):
+                peers.append(f"miceforest {forest}")
+            lines.append(
+                {
+                    "Cell": f"{name}{notes}" * first,
+                    "Table": f"{cell.rows} rows, {cell.missing:.0%} {MECHANISMS[cell.selection]}" * first,
+                    "Estimand": f"`{estimand}`",
+                    "micefleet": figures if met else f"**{figures}**",
+                    "R mice": "; ".join(peers),
+                }
+            )
+    return markdown(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cells", nargs="*", default=["*"], help="names or patterns, such as 'pmm-*'")
+    parser.add_argument("--imputer", choices=["micefleet", "mice", "miceforest"], default="micefleet")
+    parser.add_argument("--replicates", type=int, default=1000)
+    parser.add_argument(
+        "--rejudge", type=int, default=5000, help="fresh replicates for a cell outside its band"
+    )
+    parser.add_argument("--redo", action="store_true", help="replace the results that these cells have")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="another file; leaves the docs alone")
+    parser.add_argument("--rscript", default="Rscript")
+    parser.add_argument("--peers", default=sys.executable, help="a Python that has miceforest")
+    options = parser.parse_args()
+    for pattern in options.cells:
+        if not fnmatch.filter(CELLS, pattern):
+            parser.error(f"no cell matches {pattern!r}; the cells are {', '.join(CELLS)}")
+
+    threadpool_limits(1)
+    results = read_results(options.results)
+    for name, cell in CELLS.items():
+        chosen = any(fnmatch.fnmatch(name, pattern) for pattern in options.cells)
+        old = (results.cell == name) & (results.imputer == options.imputer)
+        done = (results[old & (results["round"] == 1)].replicates >= options.replicates).any()
+        if chosen and takes_part(options.imputer, cell) and (options.redo or not done):
+            new = run_cell(cell, options).assign(cell=name, imputer=options.imputer)[COLUMNS]
+            print(new.to_string(header=False, index=False, float_format="%.3f"), file=sys.stderr)
+            pd.concat([results[~old], new]).infer_objects().to_csv(
+                options.results, index=False, float_format="%.5g"
+            )
+            results = read_results(options.results)
+
+    text = table(results)
+    print(text)
+    if options.results == RESULTS:
+        PAGE.write_text(
+            re.sub(r"(?s)(?<=<!-- results -->).*(?=<!-- end -->)", f"\n{text}\n", PAGE.read_text())
+        )
+    if missed := shortfalls(results):
+        sys.exit(f"Outside the band: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""One analysis for every imputer, so that only the imputations differ."""
+
+import functools
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import micefleet
+from benchmarks.validity.cells import as_arrays
+
+POPULATION_TABLES = 2000
+"""The truth is the fit to this many tables at once, so it is off by about 0.02 standard errors."""
+
+
+def _term(text, columns):
+    if ":" in text:
+        return np.prod([_term(part, columns) for part in text.split(":")], axis=0)
+    name, _, level = text.partition("=")
+    return (columns[name] == "abcd".index(level)).astype(float) if level else columns[name]
+
+
+def fit(estimand, columns):
+    """The first term's estimate and variance in each table, from columns of shape (tables, rows).
+
+    The indicator of a level gets a logistic fit; a number gets least squares with HC2 standard errors.
+    """
+    outcome, terms = estimand.split(" ~ ")
+    y = _term(outcome, columns)[..., None]
+    slopes = [_term(term, columns) for term in terms.split(" + ") if term != "1"]
+    x = np.stack([*slopes, np.ones(y.shape[:2])], axis=-1)
+    if "=" in outcome:
+        beta, step = np.zeros((len(x), x.shape[2], 1)), np.inf
+        while np.abs(step).max() > 1e-6:
+            chance = expit(x @ beta)
+            covariance = np.linalg.inv(x.mT @ (x * chance * (1 - chance)))
+            step = covariance @ (x.mT @ (y - chance))
+            beta += step
+        return beta[:, 0, 0], covariance[:, 0, 0]
+    influence = x @ np.linalg.inv(x.mT @ x)
+    beta = influence.mT @ y
+    squares = (y - x @ beta)[..., 0] ** 2 / (1 - (influence * x).sum(axis=2))
+    return beta[:, 0, 0], (influence[..., 0] ** 2 * squares).sum(axis=1)
+
+
+@functools.cache
+def _truth(law, rows, estimands):
+    population = as_arrays(law(np.random.default_rng(0), rows * POPULATION_TABLES))
+    columns = {name: values[None] for name, values in population.items()}
+    return [fit(estimand, columns)[0][0] for estimand in estimands]
+
+
+def summarise(cell, completed):
+    """A row for each estimand. `completed` yields the columns of each replicate, of shape (m, rows)."""
+    fits = np.array([[fit(estimand, columns) for estimand in cell.estimands] for columns in completed])
+    rows = []
+    for i, truth in enumerate(_truth(cell.law, cell.rows, cell.estimands)):
+        pooled = micefleet.pool_estimates(fits[:, i, 0].T, fits[:, i, 1].T, df_complete=cell.rows - 1)
+        bias = pooled.estimate.mean() - truth
+        rows.append(
+            {
+                "estimand": cell.estimands[i],
+                "replicates": len(fits),
+                "bias": bias,
+                "bias_in_se": bias / pooled.estimate.std(),
+                "width": (pooled.ci_high - pooled.ci_low).mean(),
+                "coverage": ((pooled.ci_low <= truth) & (truth <= pooled.ci_high)).mean(),
+            }
+        )
+    return pd.DataFrame(rows)

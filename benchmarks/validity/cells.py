@@ -1,0 +1,133 @@
+"""The cells of the study: a law, a way to lose values, a method, and what to estimate."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from benchmarks.validity import populations as laws
+
+M = 5
+MCAR, MAR, STRONG = 0.0, 1.0, 2.0
+MEAN, SLOPE = "y ~ 1", "y ~ x + z"
+
+BANDS = {"right": (0.93, 0.97), "sparse": (0.93, 1.0), "selective": (0.91, 1.0), "wrong": None}
+"""The coverage that each claim requires. Where the model is wrong on purpose, nothing is claimed."""
+BIAS_LIMIT = 0.25
+
+
+def as_arrays(table):
+    """Floats by column: categories as codes, gaps as NaN."""
+    return {
+        name: np.where(values.array.codes < 0, np.nan, values.array.codes)
+        if isinstance(values.dtype, pd.CategoricalDtype)
+        else values.to_numpy(float)
+        for name, values in table.items()
+    }
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    law: Callable
+    rows: int
+    selection: float
+    """The change in the log odds of a gap for one unit of x."""
+    missing: float
+    methods: dict[str, str]
+    """The method of each incomplete column."""
+    estimands: tuple[str, ...] = (MEAN, SLOPE)
+    """Regressions, each judged on its first term. `y=b` is the indicator of a level."""
+    claim: str = "right"
+    sweeps: int = 1
+    r_method: str | None = "same"
+    """The method that R mice uses, or None where it is not run."""
+    settings: dict = field(default_factory=dict)
+    tables_of: str = ""
+    """Another cell whose tables this one shares."""
+
+    def draw(self, replicate):
+        """The table of a replicate, with its gaps."""
+        rng = np.random.default_rng([zlib.crc32((self.tables_of or self.name).encode()), replicate])
+        complete = self.law(rng, self.rows)
+        logits = self.selection * complete.x.to_numpy()
+        for _ in range(8):  # Newton steps to the stated share of gaps
+            chance = expit(logits)
+            logits = logits + (self.missing - chance.mean()) / (chance * (1 - chance)).mean()
+        gaps = {name: complete[name].mask(rng.random(self.rows) < chance) for name in self.methods}
+        return complete.assign(**gaps)
+
+    def meets_claim(self, results):
+        """For each row of results, whether it lies in this cell's band."""
+        if not BANDS[self.claim]:
+            return pd.Series(True, results.index)
+        unbiased = (results.bias_in_se.abs() < BIAS_LIMIT) | (self.claim == "selective")
+        return results.coverage.between(*BANDS[self.claim]) & unbiased
+
+
+def _single(method, case, law, rows, selection, missing, level=None, **more):
+    if level:
+        more.setdefault("estimands", (f"y={level} ~ 1", f"y={level} ~ x + z"))
+    return Cell(f"{method}-{case}", law, rows, selection, missing, {"y": method}, **more)
+
+
+def _variant(cell, suffix, **settings):
+    name = f"{cell.name}-{suffix}"
+    return replace(cell, name=name, tables_of=cell.name, settings=settings, claim="right", r_method=None)
+
+
+def _cells():
+    rare = {"claim": "sparse"}
+    mixed = {
+        "methods": {"y": "pmm", "b": "logreg", "o": "polr", "n": "polyreg"},
+        "estimands": (MEAN, "o=c ~ 1", "n=b ~ 1", "y ~ b=b + x + o=b + o=c + n=b + n=c"),
+        "sweeps": 5,
+    }
+    product = {"methods": {"x": "norm", "z": "norm"}, "estimands": ("y ~ x:z + x + z",), "sweeps": 5}
+    listed = [
+        _single("norm", "mcar", laws.linear, 300, MCAR, 0.2),
+        _single("norm", "mar", laws.linear, 300, MAR, 0.6, estimands=(MEAN, SLOPE, "x ~ y + z")),
+        _single("pmm", "mcar", laws.linear, 300, MCAR, 0.2),
+        _single("pmm", "mar", laws.linear, 1000, MAR, 0.6),
+        _single("pmm", "strong", laws.linear, 1000, STRONG, 0.6, claim="selective"),
+        _single("pmm", "ties", laws.tied, 500, MAR, 0.5, estimands=(MEAN, "y ~ x")),
+        _single("pmm", "skew", laws.skewed, 500, MAR, 0.4),
+        _single("pmm", "lognormal", laws.lognormal, 500, MAR, 0.4, claim="wrong"),
+        _single("logreg", "mcar", laws.logistic, 300, MCAR, 0.2, "b"),
+        _single("logreg", "mar", laws.logistic, 300, MAR, 0.6, "b"),
+        _single(
+            "logreg", "separation", laws.separated, 300, MAR, 0.4, estimands=("y=b ~ 1", "y=b ~ x"), **rare
+        ),
+        _single("logreg", "rare", laws.rare_event, 1000, MCAR, 0.4, "b", **rare),
+        _single("polr", "mcar", laws.proportional, 300, MCAR, 0.2, "d"),
+        _single("polr", "mar", laws.proportional, 300, MAR, 0.6, "d"),
+        _single(
+            "polr", "rare", laws.rare_first_level, 1000, MAR, 0.4, estimands=("y=a ~ 1", "y=b ~ 1"), **rare
+        ),
+        _single("polyreg", "mcar", laws.multinomial, 300, MCAR, 0.2, "c"),
+        _single("polyreg", "mar", laws.multinomial, 300, MAR, 0.6, "c"),
+        _single("polyreg", "rare", laws.rare_last_level, 1000, MCAR, 0.4, "c", **rare),
+        _single("acat", "mar", laws.adjacent, 500, MAR, 0.5, "d", r_method=None),
+        _single("cratio", "mar", laws.sequential, 500, MAR, 0.5, "d", r_method=None),
+        _single("poisson", "mar", laws.poisson, 500, MAR, 0.4, r_method="pmm"),
+        _single("negbin", "mar", laws.overdispersed, 500, MAR, 0.4, r_method="pmm"),
+        _single("forest", "mar", laws.curved, 500, MAR, 0.3, r_method="cart"),
+        _single("sample", "mcar", laws.linear, 300, MCAR, 0.4, estimands=(MEAN,)),
+        Cell("interaction", laws.interacting, 500, MCAR, 0.25, claim="wrong", **product),
+        Cell("mixed-mar", laws.mixed, 400, MAR, 0.25, **mixed),
+        Cell("mixed-mcar", laws.mixed, 400, MCAR, 0.4, r_method=None, **mixed),
+    ]
+    cells = []
+    for cell in listed:
+        cells.append(cell)
+        if cell.name in ("norm-mar", "pmm-mar", "logreg-mar", "polr-mar", "polyreg-mar", "mixed-mar"):
+            cells.append(_variant(cell, "blocks", block_rows=cell.rows // 4))
+        if cell.name == "interaction":
+            cells.append(_variant(cell, "declared", analysis={"formula": "y ~ x * z", "family": "gaussian"}))
+    return {cell.name: cell for cell in cells}
+
+
+CELLS = _cells()
