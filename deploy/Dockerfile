@@ -16,7 +16,8 @@ FROM ${BASE}
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends libgomp1 tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home --no-log-init micefleet
+    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home --no-log-init micefleet \
+    && install --directory --owner micefleet --group micefleet /var/lib/prefect
 COPY --from=build /opt/micefleet /opt/micefleet
 COPY deploy/entrypoint.sh /opt/micefleet/entrypoint.sh
 ENV PATH=/opt/micefleet/bin:$PATH HOME=/tmp NUMBA_CACHE_DIR=/tmp/kernels PYTHONUNBUFFERED=1

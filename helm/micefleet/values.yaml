@@ -1,6 +1,6 @@
 # The jobs to run on their schedules, by name. Give each as the text of its job.yaml:
 #   --set-file jobs.visits=job.yaml
-# A mapping works too, but Helm reads an unquoted y, n, yes, no, on or off in one as true or false.
+# A mapping works too, if words such as y, no and off are quoted in it.
 jobs: {}
 
 # Built from deploy/Dockerfile. Every role runs it.

@@ -2,7 +2,13 @@
 {{- $files := dict -}}
 {{- $args := list "micefleet" "serve" -}}
 {{- range $name, $job := .Values.jobs -}}
-  {{- $_ := set $files (printf "%s.yaml" $name) (ternary $job (toYaml $job) (kindIs "string" $job)) -}}
+  {{- if kindIs "map" $job -}}
+    {{- $job = toYaml $job -}}
+    {{- if regexMatch `(?m)- (true|false)$|"(true|false)":` $job -}}
+      {{- fail (printf "jobs.%s has true or false as a name or in a list, which is how Helm reads an unquoted y, n, yes, no, on or off; quote the word, or give the job as text with --set-file jobs.%s=FILE." $name $name) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $_ := set $files (printf "%s.yaml" $name) $job -}}
   {{- $args = append $args (printf "/etc/micefleet/jobs/%s.yaml" $name) -}}
 {{- end -}}
 apiVersion: v1
