@@ -9,14 +9,16 @@ x-s3-keys: &s3-keys
   AWS_ACCESS_KEY_ID: micefleet
   AWS_SECRET_ACCESS_KEY: *password
 
-x-quiet: &quiet
+x-common: &common
+  # /tmp outlives a rebuild of the image, and compiled kernels must not.
+  NUMBA_CACHE_DIR: /dev/shm/kernels
   DO_NOT_TRACK: "1"
   PREFECT_SERVER_ANALYTICS_ENABLED: "false"
   PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY: "false"
   PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS: "false"
 
 x-flows: &flows
-  <<: [*quiet, *s3-keys]
+  <<: [*common, *s3-keys]
   AWS_ENDPOINT_URL: http://s3:8333
   AWS_REGION: us-east-1
   DASK_SCHEDULER_ADDRESS: tcp://scheduler:8786
@@ -48,7 +50,7 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile}
     command: prefect server start --host 0.0.0.0 --port 4200
     environment:
-      <<: *quiet
+      <<: *common
       PREFECT_HOME: /var/lib/prefect
       PREFECT_SERVER_API_AUTH_STRING: admin:${MICEFLEET_PASSWORD}
       PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
@@ -66,7 +68,7 @@ services:
     <<: *role
     command: dask scheduler --host scheduler --no-dashboard
     environment:
-      <<: *quiet
+      <<: *common
       DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING: "False"
 
   worker:
@@ -93,3 +95,7 @@ services:
       prefect: {condition: service_healthy}
       s3: {condition: service_started}
       worker: {condition: service_started}
+
+volumes:
+  lake:
+  history:
