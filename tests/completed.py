@@ -1,8 +1,12 @@
 """Completed tables held in plain DataFrames, for testing formulas and pooling without imputing."""
 
+import contextlib
+import dataclasses
+
 import numpy as np
 import pandas as pd
 
+from micefleet.inference.analyses import Analyses
 from micefleet.schema import Column, Margin, Schema
 
 
@@ -45,6 +49,46 @@ def margins_of(table):
             counts=np.bincount(seen.astype(int), minlength=len(levels)) if levels else np.zeros(0),
         )
     return margins
+
+
+class Tables:
+    def __init__(self, frames, stripes):
+        first = frames[0]
+        self.m, self.stripe_count, self.schema = len(frames), stripes, schema_of(first)
+        self.values = [working(frame, self.schema) for frame in frames]
+        self.margins = margins_of(first)
+        for name, margin in self.margins.items():
+            if not all(frame[name].equals(first[name]) for frame in frames):
+                self.margins[name] = dataclasses.replace(margin, missing=1)
+
+    def working(self, imputation, stripe, names):
+        values = {
+            name: np.array_split(self.values[imputation][name], self.stripe_count)[stripe] for name in names
+        }
+        for column in values.values():
+            column.flags.writeable = False
+        return values
+
+
+class Completed(Analyses):
+    """A run whose completed tables are given. Its margins are those of the first."""
+
+    def __init__(self, frames, stripes=3, ignored=(), mapper=map):
+        self.frames, self._tables, self.ignored, self.mapper = (
+            frames,
+            Tables(frames, stripes),
+            ignored,
+            mapper,
+        )
+
+    def complete(self, imputation):
+        return self.frames[imputation]
+
+    def _mapper(self):
+        return contextlib.nullcontext(self.mapper)
+
+    def _ignored_terms(self, outcome, terms):
+        return [term.label for term in terms if term.label in self.ignored]
 
 
 def mixed_table(rows=200, seed=0):

@@ -55,6 +55,13 @@ class Levels:
             codes = np.where(np.isnan(codes), np.nan, np.searchsorted(self.cuts, codes))
         return look_up(self.positions, codes)
 
+    def reference_first(self) -> "Levels":
+        order = np.argsort(np.arange(len(self.levels)) != self.reference, kind="stable")
+        positions = look_up(np.append(np.argsort(order), np.nan), self.positions)
+        return Levels(
+            self.label, tuple(self.levels[at] for at in order), self.source, positions, 0, self.cuts
+        )
+
 
 @dataclass(frozen=True)
 class Indicators:
@@ -101,7 +108,7 @@ def bind_levels(factor: Factor, schema: Schema, margins: Mapping[str, Margin]) -
     return _Binder(factor.label, schema, margins).levels(*operands)
 
 
-def working_values(column: Column) -> Expression:
+def _working_values(column: Column) -> Expression:
     return Expression(column.name, (column.name,), False, Node("column", value=column.name))
 
 
@@ -251,7 +258,7 @@ class _Binder:
             if not source.condition:
                 raise self._error("only a column or a condition has levels; derive a column first")
         elif (column := modelled_column(x.value, self.schema)).categorical:
-            source, levels = working_values(column), column.levels
+            source, levels = _working_values(column), column.levels
             seen = np.zeros(0) if chosen == _ABSENT else self.margins[column.name].counts
         else:
             support = self.margins[column.name].support
@@ -263,7 +270,7 @@ class _Binder:
             stored = column.to_stored(support)
             levels = tuple(stored.astype(str).tolist() if stored.dtype.kind in "mM" else stored.tolist())
             source, seen, cuts = (
-                working_values(column),
+                _working_values(column),
                 np.ones(len(levels)),
                 _midpoints(support),
             )

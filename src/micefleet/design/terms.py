@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from micefleet.design.expressions import Values
-from micefleet.design.factors import Indicators, Levels, Numbers, bind_factor, working_values
+from micefleet.design.factors import Indicators, Levels, Numbers, bind_factor
 from micefleet.errors import InputError
 from micefleet.grammar import Product, parse_predictor
 from micefleet.limits import MAX_DESIGN_WIDTH
@@ -66,8 +66,6 @@ def code_terms(products: Sequence[Product], schema: Schema, margins: Mapping[str
         if not product:
             continue
         plain = len(product) == 1 and product[0].node.operation == "column"
-        if plain and schema[label := product[0].label].origin:
-            own[label] = Numbers(label, (label,), working_values(schema[label]))
         blocks = tuple(
             tuple(_coded(own[label], reduced) for label, reduced in piece.items())
             for piece in _merged(pieces)

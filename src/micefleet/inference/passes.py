@@ -1,0 +1,86 @@
+"""Sums over the rows of each completed table, wherever those rows are."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from micefleet.inference.basis import Basis
+from micefleet.inference.completed import CompletedTables
+from micefleet.inference.model import Model
+from micefleet.numerics.matrix import Matrix, padded
+from micefleet.numerics.sums import add
+from micefleet.tasks import Mapper
+
+#: A design up to this size is kept by the task that fits it. A larger one is read again at each pass.
+HELD_BYTES = 256 << 20
+
+Result = TypeVar("Result")
+
+
+class Block(NamedTuple):
+    #: The design in the coordinates of a basis.
+    matrix: Matrix
+    #: For least squares, what the basis's guess leaves of the outcome.
+    y: np.ndarray
+    left_out: int
+
+
+@dataclass(frozen=True)
+class Design:
+    """A model's rows in all the completed tables."""
+
+    tables: CompletedTables
+    model: Model
+    basis: Basis
+
+    def blocks(self, imputation: int, stripe: int) -> Iterator[Block]:
+        basis = self.basis
+        loadings = np.pad(basis.loadings, [(0, 0), (0, padded(basis.width) - basis.width)])
+        for cells, left_out in self.model.tiles(self.tables, imputation, stripe):
+            cells[:-1] -= basis.centre[:-1, None]
+            rows = np.arange(cells.shape[1], dtype=np.int32)
+            matrix = Matrix(cells[:-1].T @ loadings, rows, np.arange(basis.width))
+            if self.model.likelihood is None:
+                yield Block(
+                    matrix, cells[-1] - basis.centre[-1] - matrix.scores(basis.guess[None])[0], left_out
+                )
+            else:
+                yield Block(matrix, cells[-1].copy(), left_out)
+
+    def each(
+        self, job: Callable[["Rows"], Result], imputations: Iterable[int], mapper: Mapper
+    ) -> list[Result]:
+        """Do a job on each table: a task apiece where that saves work, else a task per stripe and pass."""
+        fits = self.tables.schema.rows * (padded(self.basis.width) + 2) * 8 <= HELD_BYTES
+        if fits and (self.model.likelihood is not None or self.tables.stripe_count < 4):
+            return list(mapper(partial(_on_held_rows, job, self), imputations))
+        return [job(Rows(self, imputation, mapper)) for imputation in imputations]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A model's rows in one completed table."""
+
+    design: Design
+    imputation: int
+    mapper: Mapper
+    held: list[list[Block]] | None = None
+
+    def total(self, summarise: Callable[[Block], Any]) -> Any:
+        """Added in the order of the rows, so the same to the last bit whoever does the work."""
+        if self.held is not None:
+            return reduce(add, (reduce(add, map(summarise, stripe)) for stripe in self.held))
+        task = partial(_stripe_total, summarise, self.design, self.imputation)
+        return reduce(add, self.mapper(task, range(self.design.tables.stripe_count)))
+
+
+def _stripe_total(summarise: Callable[[Block], Any], design: Design, imputation: int, stripe: int) -> Any:
+    return reduce(add, map(summarise, design.blocks(imputation, stripe)))
+
+
+def _on_held_rows(job: Callable[[Rows], Result], design: Design, imputation: int) -> Result:
+    held = [list(design.blocks(imputation, stripe)) for stripe in range(design.tables.stripe_count)]
+    return job(Rows(design, imputation, map, held))
