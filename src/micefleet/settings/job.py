@@ -1,0 +1,260 @@
+"""`job.yaml`: the imputation settings, and what the nightly flow does around them."""
+
+import datetime
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+from zoneinfo import ZoneInfo, available_timezones
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from micefleet.errors import suggestion
+from micefleet.limits import MAX_COLUMNS
+from micefleet.settings.base import Model, validate
+from micefleet.settings.imputation import FormulaText, Name, Settings
+from micefleet.settings.job_file import read_yaml
+
+DATE_FIELD = re.compile(r"\{date(?::((?:%[YymdjGV]|[^{}%])+))?\}")
+#: Lower case and dashes, which Prefect's artifact keys and Kubernetes names both accept.
+_SLUG = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+
+
+def for_date(template: str, date: datetime.date) -> str:
+    return DATE_FIELD.sub(lambda field: date.strftime(field[1] or "%Y-%m-%d"), template)
+
+
+def is_dated(template: str) -> bool:
+    return bool(DATE_FIELD.search(template))
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:63].strip("-") or "job"
+
+
+def _template(text: str) -> str:
+    if unknown := re.search(r"\{[^{}]*\}?|\}", DATE_FIELD.sub("", text)):
+        raise ValueError(f"{unknown[0]!r} is not a date field; write {{date}} or {{date:%Y/%m/%d}}")
+    return text
+
+
+def _plain_name(text: str) -> str:
+    if not re.fullmatch(_SLUG, text):
+        raise ValueError(f"a name takes lower-case letters, digits and dashes, such as {slug(text)!r}")
+    return text
+
+
+Template = Annotated[str, Field(min_length=1), AfterValidator(_template)]
+Action = Literal["fail", "warn", "off"]
+ColumnType = Literal["number", "text", "boolean", "datetime", "any"]
+Family = Literal["gaussian", "binomial", "poisson", "ordinal", "multinomial"]
+
+
+class Schedule(Model):
+    """When `micefleet serve` runs the job."""
+
+    cron: str
+    """Minute, hour, day of month, month and day of week, such as "0 2 * * *"."""
+    timezone: str = "UTC"
+    """The time zone of the schedule and its dates, such as Europe/Amsterdam."""
+    days_back: Annotated[int, Field(ge=0, le=366)] = 0
+    """How many days a run's date lies before its scheduled time. With 1, tonight's run does yesterday."""
+
+    @field_validator("cron")
+    @classmethod
+    def _five_fields(cls, cron: str) -> str:
+        if len(cron.split()) != 5:
+            raise ValueError(f'{cron!r} does not have five fields; write, for example, "0 2 * * *"')
+        try:
+            CronSim(cron, datetime.datetime.now())
+        except CronSimError as error:
+            raise ValueError(f"{cron!r} is not a cron schedule ({str(error).lower()})") from None
+        return " ".join(cron.split())
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            remedy = suggestion(name, sorted(available_timezones()))
+            raise ValueError(f"there is no time zone {name!r}; {remedy}") from None
+        return name
+
+
+class Wait(Model):
+    """A file whose arrival says that the input is whole."""
+
+    marker: Template = "_SUCCESS"
+    """A name in the input's folder, or a full path or URL."""
+    timeout_minutes: Annotated[float, Field(ge=0, le=7 * 24 * 60)] = 120
+    """How long to wait before the run fails."""
+    poll_seconds: Annotated[float, Field(gt=0, le=3600)] = 15
+    """How often to look."""
+
+
+class Contract(Model):
+    """What the input must look like. Values outside a column's declared `levels` are always refused."""
+
+    columns: Annotated[dict[Name, ColumnType], Field(max_length=MAX_COLUMNS)] = Field(default_factory=dict)
+    """Every column that must be there, with its type."""
+    allow_new_columns: bool = False
+    """Whether the input may hold columns beyond those listed."""
+    min_rows: Annotated[int, Field(ge=1)] = 1
+    """The fewest rows to accept."""
+
+
+class Pooled(Model):
+    """An analysis to fit on every completed table and pool."""
+
+    formula: FormulaText
+    """The model, such as "sbp ~ age + pain"."""
+    family: Family = "gaussian"
+    """The kind of outcome."""
+    robust: bool = False
+    """Whether to use sandwich standard errors."""
+    exponentiate: bool = False
+    """Whether to report odds ratios or rate ratios."""
+
+
+class _Gate(Model):
+    action: Action = "warn"
+    """Whether a breach stops publication, only alerts, or is ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _action_alone(cls, given: Any) -> Any:
+        return {"action": given} if isinstance(given, str) else given
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> Any:
+        return {"anyOf": [handler(core_schema), {"enum": list(get_args(Action))}]}
+
+
+class MissingInformation(_Gate):
+    """The fraction of missing information in the pooled analyses."""
+
+    max: Annotated[float, Field(ge=0, le=1)] = 0.7
+    """The greatest fraction to accept for any term."""
+
+
+class MissingRateJump(_Gate):
+    """Each column's share of gaps, against earlier nights."""
+
+    max: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """How far the share may lie outside its range over those nights. 0.1 is ten percentage points."""
+    nights: Annotated[int, Field(ge=1, le=366)] = 7
+    """How many of the latest published nights to compare with."""
+
+
+class Checks(Model):
+    """Quality gates between a finished run and its publication."""
+
+    convergence: Action = "fail"
+    """What to do if the chains have not converged."""
+    findings: Action = "warn"
+    """What to do if the diagnostics find warning signs."""
+    missing_information: MissingInformation = Field(default_factory=MissingInformation)
+    missing_rate_jump: MissingRateJump = Field(default_factory=MissingRateJump)
+
+
+class Export(Model):
+    """A copy of the completed tables, partitioned by imputation."""
+
+    to: Template
+    """The folder to write."""
+    format: Literal["parquet", "csv"] = "parquet"
+    """The kind of file."""
+
+
+class Alerts(Model):
+    """Who hears of a night that failed, or that was published with warnings."""
+
+    webhook_env: str | None = None
+    """The environment variable that holds a webhook's URL. The URL is a secret, so it stays out of here."""
+    blocks: tuple[Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")], ...] = ()
+    """Prefect notification blocks, each as TYPE/NAME, such as slack-webhook/on-call."""
+
+    @field_validator("webhook_env")
+    @classmethod
+    def _variable_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise ValueError("give the name of an environment variable that holds the URL, not the URL")
+        return name
+
+
+class Retries(Model):
+    """How often to try again after a fault that is not the input's. Each try resumes the last."""
+
+    times: Annotated[int, Field(ge=0, le=100)] = 2
+    """Further tries after the first."""
+    delay_seconds: Annotated[float, Field(ge=0, le=86_400)] = 30
+    """The pause before each."""
+
+
+class Job(Settings):
+    """A micefleet job."""
+
+    name: Annotated[str, AfterValidator(_plain_name)] = "job"
+    """The job's name in Prefect and in alerts. By default, the file's name."""
+    input: Template | None = None
+    """The table: a file, folder or glob, as a path or URL. {date} stands for the run's date."""
+    output: Template | None = None
+    """The folder for the run's store and results. {date} stands for the run's date."""
+    schedule: Schedule | None = None
+    wait: Wait | None = None
+    contract: Contract = Field(default_factory=Contract)
+    refit_days: Annotated[int, Field(ge=1, le=366)] = 1
+    """Fit afresh when the latest fit is this many days old. Nights between are filled from its models."""
+    pool: dict[Name, Pooled] = Field(default_factory=dict)
+    """Analyses to pool, by a name of your choice."""
+    checks: Checks = Field(default_factory=Checks)
+    exports: tuple[Export, ...] = ()
+    """Copies to write once the gates have passed."""
+    alerts: Alerts = Field(default_factory=Alerts)
+    retries: Retries = Field(default_factory=Retries)
+
+    @model_validator(mode="after")
+    def _nights_stay_apart(self) -> Self:
+        written = [self.output, *(export.to for export in self.exports)] if self.output else []
+        folders = [target.rstrip("/") + "/" for target in written]
+        dated = self.refit_days > 1 or any(map(is_dated, [self.input or "", *written]))
+        for target, folder in zip(written, folders, strict=True):
+            if dated and not is_dated(target):
+                raise ValueError(f"every night would write to {target}; put {{date}} in it")
+            if self.input and folder.startswith(self.input.rstrip("/") + "/"):
+                raise ValueError(f"{target} would be read back as input; write outside {self.input}")
+            if folders.count(folder) > 1:
+                raise ValueError(f"{target} is written twice; give the output and each export its own folder")
+        return self
+
+    def imputation(self) -> Settings:
+        """The settings that the plain API takes."""
+        return Settings.model_construct(**{name: getattr(self, name) for name in Settings.model_fields})
+
+
+def load_job(path: str | os.PathLike[str]) -> Job:
+    """Read and check a job file. Relative paths in it start from the file's folder."""
+    file = Path(path).expanduser().absolute()
+    given = {key: value for key, value in read_yaml(file).items() if value is not None}
+
+    def anchored(target: Any) -> Any:
+        if not isinstance(target, str) or not target or "://" in target:
+            return target
+        return os.path.normpath(file.parent / Path(target).expanduser()) + "/" * target.endswith("/")
+
+    given |= {key: anchored(given[key]) for key in ("input", "output") if key in given}
+    if isinstance(given.get("exports"), list):
+        given["exports"] = [
+            {**export, "to": anchored(export["to"])}
+            if isinstance(export, dict) and "to" in export
+            else export
+            for export in given["exports"]
+        ]
+    return validate(Job, {"name": slug(file.stem), **given})
+
+
+def job_schema() -> dict[str, Any]:
+    """The JSON Schema of a job file, for editors."""
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Job.model_json_schema()}
