@@ -110,3 +110,18 @@ def mixed_table(rows=200, seed=0):
             "y": random.normal(size=rows),
         }
     )
+
+
+def outcome_tables(rows=400, m=3):
+    """Tables with an outcome for each family, which differ in a fifth of `x` and `g`."""
+    table, random = mixed_table(rows), np.random.default_rng(1)
+    score = 0.3 * (table.x - 4) + 0.5 * (table.g == "b") + 0.2 * table.z
+    table["y"] += score
+    table["event"] = (score + random.logistic(size=rows) > 0).astype(int)
+    table["count"] = random.poisson(np.exp(score / 2))
+    table["grade"] = pd.cut(
+        score + random.logistic(size=rows), [-99, -0.5, 1, 99], labels=["low", "mid", "top"]
+    )
+    imputed = random.random(rows) < 0.2
+    draws = [mixed_table(rows, seed) for seed in range(2, 2 + m)]
+    return [table.assign(x=table.x.mask(imputed, draw.x), g=table.g.mask(imputed, draw.g)) for draw in draws]

@@ -218,7 +218,7 @@ class Analyses:
     def _caveats(self, model: Model, fits: list[Fit]) -> dict[str, Any]:
         """Warn of what a reader of the result should know, and return it as attributes."""
         ignored = self._ignored_terms(model.response.source.columns[0], list(model.terms))
-        left_out = [fit.left_out for fit in fits]
+        left_out = [self._tables.schema.rows - fit.rows for fit in fits]
         if ignored:
             warnings.warn(
                 f"Imputation ignored {', '.join(ignored)}, which can bias those estimates towards zero; "

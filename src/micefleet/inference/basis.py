@@ -16,7 +16,7 @@ from micefleet.design.factors import Levels
 from micefleet.errors import InputError
 from micefleet.grammar import quote
 from micefleet.inference.completed import CompletedTables
-from micefleet.inference.model import Model, Tile
+from micefleet.inference.model import Model
 from micefleet.tasks import Mapper
 
 # A column repeats others if they leave less of it than this share of the numbers that cancel.
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 
 @dataclass(frozen=True)
 class Basis:
-    #: Subtracted from the constant, the design columns and the outcome.
+    #: Subtracted from the constant, the design columns and, for least squares, the outcome.
     centre: np.ndarray
     #: Shape (1 + design columns, coordinates). With an intercept, the first coordinate is the constant.
     loadings: np.ndarray
@@ -68,13 +68,13 @@ def _survey_stripe(tables: CompletedTables, model: Model, imputation: int, strip
     return reduce(_merge, (_survey_tile(model, tile) for tile in model.tiles(tables, imputation, stripe)))
 
 
-def _survey_tile(model: Model, tile: Tile) -> Survey:
-    y = tile.cells[-1]
+def _survey_tile(model: Model, tile: np.ndarray) -> Survey:
+    y = tile[-1]
     if isinstance(model.response, Levels):
         totals = np.bincount(y.astype(np.intp), minlength=len(model.response.levels))
     else:
         totals = y.sum(keepdims=True)
-    return Survey(_triangle(tile.cells.T), len(y), totals)
+    return Survey(_triangle(tile.T), len(y), totals)
 
 
 def _merge(left: Survey, right: Survey) -> Survey:
@@ -102,6 +102,8 @@ def find_basis(tables: CompletedTables, model: Model, imputation: int, mapper: M
     centre = np.zeros_like(means)
     if model.intercept:
         centre[1:], loadings[0], guess[0] = means[1:], np.arange(width) == 0, 0
+    if model.likelihood is not None:
+        centre[-1] = 0
     spreads = np.linalg.norm(triangle[int(model.intercept) :, 1:-1], axis=0) / rows**0.5
     return Basis(
         centre, loadings, guess, spreads, totals if isinstance(model.response, Levels) else totals / rows
@@ -119,10 +121,12 @@ def _invert(model: Model, triangle: np.ndarray, norms: np.ndarray) -> np.ndarray
     if not len(repeats):
         return inverse
     at, names = repeats[0], ["Intercept"] * model.intercept + model.design_names
-    partners = [names[other] for other in range(at) if cancelling[other, at] > 1e-6 * cancelling[at, at]]
+    spreads = np.linalg.norm(triangle[int(model.intercept) :], axis=0)
+    shares = np.abs(inverse[:, at]) * spreads
+    partners = [names[other] for other in range(at) if shares[other] > 1e-6 * shares[at]]
     if names[at].startswith("cr(") and "constraints" not in names[at]:
         raise InputError(f"The spline {names[at]} is collinear with the intercept; add constraints='center'.")
-    if partners == ["Intercept"]:
+    if not partners or spreads[at] < 4 * _ROUNDING * norms[at]:
         raise InputError(f"The term {names[at]!r} is constant in the rows analysed; remove it.")
     raise InputError(
         f"The term {names[at]!r} is collinear with {', '.join(map(repr, partners[-8:]))}; "

@@ -26,7 +26,6 @@ class Fit:
     #: Up to a constant that depends on the outcome alone.
     loglik: float
     rows: int
-    left_out: int
 
 
 def fit_all(design: Design, mapper: Mapper) -> list[Fit]:
@@ -65,7 +64,7 @@ def loglik_at_slopes(parameters: np.ndarray, rows: Rows) -> float:
     """The highest log likelihood with these slopes, over intercepts, thresholds and residual variance."""
     family, width = rows.design.model.likelihood, rows.design.basis.width
     if family is None:
-        cross, count, _ = rows.total(_cross_products)
+        cross, count = rows.total(_cross_products)
         residual = np.append(-parameters, 1)
         return _linear_loglik(residual @ cross @ residual - (cross[0] @ residual) ** 2 / count, count)
     free = np.concatenate(
@@ -75,18 +74,18 @@ def loglik_at_slopes(parameters: np.ndarray, rows: Rows) -> float:
     def evaluate(baseline: np.ndarray, curvature: bool) -> Sums:
         moved = parameters.copy()
         moved[free] = baseline
-        (gradient, loglik, hessian), *_ = rows.total(partial(_sums, family, moved))
+        (gradient, loglik, hessian), _ = rows.total(partial(_sums, family, moved))
         return Sums(gradient[free], loglik, hessian[np.ix_(free, free)])
 
     return float(evaluate(_maximise(family, evaluate, parameters[free], rows).parameters, True).loglik or 0)
 
 
-def _cross_products(block: Block) -> tuple[np.ndarray, int, int]:
+def _cross_products(block: Block) -> tuple[np.ndarray, int]:
     matrix, y = block.matrix, block.y
     cross = np.empty((len(matrix.slots) + 1,) * 2)
     cross[:-1, :-1], cross[-1, -1] = matrix.gram(), y @ y
     cross[-1, :-1] = cross[:-1, -1] = matrix.weighted_sums(y[None])[0]
-    return cross, len(y), block.left_out
+    return cross, len(y)
 
 
 def _linear_loglik(residual_squares: float, rows: int) -> float:
@@ -94,7 +93,7 @@ def _linear_loglik(residual_squares: float, rows: int) -> float:
 
 
 def _fit_linear(rows: Rows) -> Fit:
-    cross, count, left_out = rows.total(_cross_products)
+    cross, count = rows.total(_cross_products)
     fit, width = least_squares(cross), rows.design.basis.width
     if len(fit.factor.active) < width or count <= width:
         raise _unidentified(rows, cross[:-1, :-1])
@@ -102,11 +101,11 @@ def _fit_linear(rows: Rows) -> Fit:
     covariance = bread * (fit.residual_squares / (count - width))
     if rows.design.model.robust:
         covariance = _sandwich(rows, fit.coefficients, bread, count)
-    return Fit(fit.coefficients, covariance, _linear_loglik(fit.residual_squares, count), count, left_out)
+    return Fit(fit.coefficients, covariance, _linear_loglik(fit.residual_squares, count), count)
 
 
-def _sums(family: Family, parameters: np.ndarray, block: Block) -> tuple[Sums, int, int]:
-    return likelihood_sums(family, block.matrix, block.y, parameters, True), len(block.y), block.left_out
+def _sums(family: Family, parameters: np.ndarray, block: Block) -> tuple[Sums, int]:
+    return likelihood_sums(family, block.matrix, block.y, parameters, True), len(block.y)
 
 
 def _maximise(
@@ -118,7 +117,7 @@ def _maximise(
 
 def _fit_likelihood(family: Family, start: np.ndarray, rows: Rows) -> Fit:
     optimum = _maximise(family, lambda at, _: rows.total(partial(_sums, family, at))[0], start, rows)
-    (gradient, loglik, hessian), count, left_out = rows.total(partial(_sums, family, optimum.parameters))
+    (gradient, loglik, hessian), count = rows.total(partial(_sums, family, optimum.parameters))
     free = np.arange(len(start)) >= (not family.has_intercept)
     factor = Factor.of(hessian, free)
     step = factor.solve(gradient)
@@ -129,7 +128,7 @@ def _fit_likelihood(family: Family, start: np.ndarray, rows: Rows) -> Fit:
     covariance = factor.inverse()
     if rows.design.model.robust:
         covariance = _sandwich(rows, optimum.parameters + step, covariance, count)
-    return Fit(optimum.parameters + step, covariance, loglik, count, left_out)
+    return Fit(optimum.parameters + step, covariance, loglik, count)
 
 
 def _sandwich(rows: Rows, parameters: np.ndarray, bread: np.ndarray, count: int) -> np.ndarray:

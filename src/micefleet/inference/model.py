@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +18,6 @@ from micefleet.schema import Margin, Schema
 
 FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial")
 MAX_PARAMETERS = 3_000
-
-
-class Tile(NamedTuple):
-    #: Shape (columns, rows): a constant, the design columns, and the outcome.
-    cells: np.ndarray
-    #: Rows that are not among them because a cell stays empty.
-    left_out: int
 
 
 @dataclass(frozen=True)
@@ -92,14 +84,17 @@ class Model:
             return [f"{level}:{name}" for level in levels[1:] for name in names]
         return names
 
-    def tiles(self, tables: CompletedTables, imputation: int, stripe: int) -> Iterator[Tile]:
-        """A stripe in pieces that stay in cache, so that a wide design is never in memory whole."""
+    def tiles(self, tables: CompletedTables, imputation: int, stripe: int) -> Iterator[np.ndarray]:
+        """A stripe in pieces that stay in cache, so that a wide design is never in memory whole.
+
+        Each has shape (columns, usable rows): a constant, the design columns, and the outcome.
+        """
         values = tables.working(imputation, stripe, self.columns)
         height = max(1024, min(16384, (1 << 19) // max(self.size, 1)))
         for first in range(0, len(values[self.columns[0]]), height):
             yield self._tile({name: column[first : first + height] for name, column in values.items()})
 
-    def _tile(self, values: Values) -> Tile:
+    def _tile(self, values: Values) -> np.ndarray:
         response = self.response
         y = response.codes(values)[None] if isinstance(response, Levels) else response.evaluate(values)
         parts = [term.evaluate(values) for term in self.terms]
@@ -111,7 +106,7 @@ class Model:
             cells = cells.compress(kept, axis=1)
         if self.family == "poisson":
             self._check_counts(cells[-1])
-        return Tile(cells, y.size - cells.shape[1])
+        return cells
 
     def _check_counts(self, y: np.ndarray) -> None:
         if (y < 0).any():

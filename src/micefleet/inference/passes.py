@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from micefleet.errors import InputError
 from micefleet.inference.basis import Basis
 from micefleet.inference.completed import CompletedTables
 from micefleet.inference.model import Model
@@ -25,7 +26,6 @@ class Block(NamedTuple):
     matrix: Matrix
     #: For least squares, what the basis's guess leaves of the outcome.
     y: np.ndarray
-    left_out: int
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,18 @@ class Design:
     def blocks(self, imputation: int, stripe: int) -> Iterator[Block]:
         basis = self.basis
         loadings = np.pad(basis.loadings, [(0, 0), (0, padded(basis.width) - basis.width)])
-        for cells, left_out in self.model.tiles(self.tables, imputation, stripe):
+        for cells in self.model.tiles(self.tables, imputation, stripe):
+            if not cells.size:
+                continue
             cells[:-1] -= basis.centre[:-1, None]
             rows = np.arange(cells.shape[1], dtype=np.int32)
-            matrix = Matrix(cells[:-1].T @ loadings, rows, np.arange(basis.width))
+            matrix, y = (
+                Matrix(cells[:-1].T @ loadings, rows, np.arange(basis.width)),
+                cells[-1] - basis.centre[-1],
+            )
             if self.model.likelihood is None:
-                yield Block(
-                    matrix, cells[-1] - basis.centre[-1] - matrix.scores(basis.guess[None])[0], left_out
-                )
-            else:
-                yield Block(matrix, cells[-1].copy(), left_out)
+                y -= matrix.scores(basis.guess[None])[0]
+            yield Block(matrix, y)
 
     def each(
         self, job: Callable[["Rows"], Result], imputations: Iterable[int], mapper: Mapper
@@ -71,14 +73,21 @@ class Rows:
 
     def total(self, summarise: Callable[[Block], Any]) -> Any:
         """Added in the order of the rows, so the same to the last bit whoever does the work."""
+        parts: Iterable[Any]
         if self.held is not None:
-            return reduce(add, (reduce(add, map(summarise, stripe)) for stripe in self.held))
-        task = partial(_stripe_total, summarise, self.design, self.imputation)
-        return reduce(add, self.mapper(task, range(self.design.tables.stripe_count)))
+            parts = (reduce(add, map(summarise, stripe), None) for stripe in self.held)
+        else:
+            task = partial(_stripe_total, summarise, self.design, self.imputation)
+            parts = self.mapper(task, range(self.design.tables.stripe_count))
+        if (total := reduce(add, parts)) is None:
+            raise InputError(
+                f"In imputation {self.imputation}, every row has an empty cell; use other terms."
+            )
+        return total
 
 
 def _stripe_total(summarise: Callable[[Block], Any], design: Design, imputation: int, stripe: int) -> Any:
-    return reduce(add, map(summarise, design.blocks(imputation, stripe)))
+    return reduce(add, map(summarise, design.blocks(imputation, stripe)), None)
 
 
 def _on_held_rows(job: Callable[[Rows], Result], design: Design, imputation: int) -> Result:
