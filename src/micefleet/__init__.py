@@ -8,13 +8,28 @@ from micefleet.version import __version__
 
 if TYPE_CHECKING:
     from micefleet.api import impute, open
-    from micefleet.inference.rubin import pool_estimates
+    from micefleet.inference.rubin import PoolingWarning, pool_estimates
     from micefleet.run import Run
 
-__all__ = ["InputError", "Run", "StoreError", "__version__", "impute", "open", "pool_estimates"]
+__all__ = [
+    "InputError",
+    "PoolingWarning",
+    "Run",
+    "StoreError",
+    "__version__",
+    "impute",
+    "open",
+    "pool_estimates",
+]
 
 # Loaded on first use, so that `import micefleet` and `micefleet --help` stay instant.
-_HOMES = {"impute": "api", "open": "api", "Run": "run", "pool_estimates": "inference.rubin"}
+_HOMES = {
+    "impute": "api",
+    "open": "api",
+    "Run": "run",
+    "PoolingWarning": "inference.rubin",
+    "pool_estimates": "inference.rubin",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,10 @@ class StoreError(RuntimeError):
     """Storage is damaged, out of reach or in use by another run."""
 
 
+class DamageError(StoreError):
+    """Part of a store is missing, truncated or altered."""
+
+
 class QualityError(RuntimeError):
     """A run finished, but failed a quality check."""
 

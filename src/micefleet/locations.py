@@ -19,6 +19,7 @@ from micefleet.errors import InputError, StoreError
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
 _SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
+_PAST_THE_END = re.compile(r"416 Range|invalid range|out of range", re.IGNORECASE)
 _CLOUD_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
 
 
@@ -66,7 +67,7 @@ class Location:
         return Location(f"{self.url}/{name}", self.memory)
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> memoryview:
-        """The object's bytes, or a range of them. Raises FileNotFoundError if there is no such object."""
+        """The object's bytes, or a range of them. Raises FileNotFoundError, or EOFError past its end."""
         with self._reaching(key) as (store, path):
             if start is None:
                 return memoryview(obstore.get(store, path).bytes())
@@ -121,8 +122,12 @@ class Location:
         except exceptions.AlreadyExistsError:
             raise FileExistsError(name) from None
         except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
-            raise InputError(f"Access to {name} was denied; check the credentials in the environment.") from None
+            raise InputError(
+                f"Access to {name} was denied; check the credentials in the environment."
+            ) from None
         except (exceptions.BaseError, OSError) as error:
+            if _PAST_THE_END.search(str(error)):
+                raise EOFError(name) from None
             raise StoreError(f"Cannot use {name}: {without_secrets(str(error).splitlines()[0])}") from None
 
     def _resolve(self, key: str) -> tuple[Any, str]:

@@ -53,10 +53,12 @@ class Column:
         return float(np.timedelta64(1, np.datetime_data(dtype)[0]) / np.timedelta64(1, "s"))  # type: ignore[call-overload]
 
     def to_working(self, stored: np.ndarray, gaps: np.ndarray | None = None) -> np.ndarray:
+        """May be `stored` itself."""
         if stored.dtype.kind in "mM":
             values = stored.view(np.int64) * self.unit
         else:
-            values = (stored - stored.dtype.type(self.origin) if self.origin else stored).astype(np.float64)
+            shifted = stored - stored.dtype.type(self.origin) if self.origin else stored
+            values = shifted.astype(np.float64, copy=False)
         if gaps is not None and stored.dtype.kind != "f":
             values[gaps] = np.nan
         return values
@@ -79,7 +81,11 @@ class Column:
     @property
     def gap_value(self) -> Any:
         """What a stored array holds in a gap. For integers only the mask tells it from a real 0."""
-        return -1 if self.categorical else {"f": np.nan, "m": "NaT", "M": "NaT"}.get(np.dtype(self.dtype).kind, 0)
+        return (
+            -1
+            if self.categorical
+            else {"f": np.nan, "m": "NaT", "M": "NaT"}.get(np.dtype(self.dtype).kind, 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,9 @@ class Schema:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
-        columns = tuple(Column(**{**column, "levels": tuple(column["levels"])}) for column in saved["columns"])
+        columns = tuple(
+            Column(**{**column, "levels": tuple(column["levels"])}) for column in saved["columns"]
+        )
         return cls(columns, saved["rows"], saved["original"])
 
 

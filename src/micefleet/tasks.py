@@ -17,3 +17,11 @@ class Mapper(Protocol):
 
 #: Called with a stage's name, the units done and the units in all.
 Progress = Callable[[str, int, int], None]
+
+
+class Pending(Protocol):
+    """Work that has been handed out."""
+
+    @property
+    def result(self) -> Callable[[], Any]:
+        """Waits for the work, and returns or raises what it did."""

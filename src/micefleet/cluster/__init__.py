@@ -1,1 +1,5 @@
+"""Where work runs: this process's threads, or Dask workers."""
 
+from micefleet.cluster.workers import Workers, connect
+
+__all__ = ["Workers", "connect"]

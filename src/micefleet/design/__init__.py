@@ -1,1 +1,1 @@
-
+"""From columns to the numbers that models see."""

@@ -1,1 +1,37 @@
+"""Imputation methods by name. Other packages add theirs under the entry point group `micefleet.methods`."""
 
+from functools import cache
+from importlib import import_module
+
+from micefleet.errors import InputError, suggestion
+from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
+
+__all__ = ["Cases", "Draw", "Method", "Recipients", "Record", "Target", "Training", "method_named"]
+
+_BUILT_IN = {
+    "norm": "norm.Norm",
+    "pmm": "pmm.PredictiveMeanMatching",
+    "logreg": "levels.Logistic",
+    "polr": "levels.ProportionalOdds",
+    "acat": "levels.AdjacentCategory",
+    "cratio": "levels.ContinuationRatio",
+    "polyreg": "levels.Multinomial",
+    "nearest": "nearest.Nearest",
+    "poisson": "counts.Poisson",
+    "negbin": "counts.NegativeBinomial",
+    "forest": "forest.Forest",
+    "sample": "sample.Sample",
+}
+
+
+@cache
+def method_named(name: str) -> Method:
+    if name in _BUILT_IN:
+        module, attribute = _BUILT_IN[name].split(".")
+        return getattr(import_module(f"{__name__}.{module}"), attribute)()
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group="micefleet.methods")
+    if name not in installed.names:
+        raise InputError(f"There is no method {name!r}; {suggestion(name, [*_BUILT_IN, *installed.names])}")
+    return installed[name].load()()

@@ -76,6 +76,10 @@ class Family:
         """The extras after a normal deviation, kept admissible."""
         return extras + deviation
 
+    def absorb(self, extras: np.ndarray, intercept: float) -> np.ndarray:
+        """The thresholds that stand in for an intercept."""
+        return extras - intercept
+
     def split(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Coefficients of shape (scores, columns), and extras."""
         cut = len(parameters) - self.extras
@@ -223,6 +227,9 @@ class ProportionalOdds(OrdinalFamily):
 @dataclass(frozen=True)
 class AdjacentCategory(OrdinalFamily):
     """log P(Y = k) / P(Y = 0) = alpha_k + k x'beta."""
+
+    def absorb(self, extras: np.ndarray, intercept: float) -> np.ndarray:
+        return extras + intercept * np.arange(1, self.levels)
 
     def _logits(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
         return np.concatenate([[0.0], extras])[:, None] + np.arange(self.levels)[:, None] * eta

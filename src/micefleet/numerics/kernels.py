@@ -142,3 +142,26 @@ def take(x: np.ndarray, rows: np.ndarray, slots: np.ndarray, out: np.ndarray) ->
     for i in range(len(rows)):
         for j in range(len(slots)):
             out[i, j] = x[rows[i], slots[j]]
+
+
+@kernel
+def transpose(by_slot: np.ndarray, x: np.ndarray) -> None:
+    """x = by_slot.T, in tiles that stay in cache."""
+    for first in range(0, len(x), 64):
+        for slot in range(len(by_slot)):
+            for row in range(first, min(first + 64, len(x))):
+                x[np.uint64(row), slot] = by_slot[slot, np.uint64(row)]
+
+
+@kernel
+def _list_true(mask: np.ndarray, rows: np.ndarray) -> int:
+    found = 0
+    for row in range(len(mask)):
+        rows[np.uint64(found)] = row
+        found += mask[row]
+    return found
+
+
+def true_rows(mask: np.ndarray) -> np.ndarray:
+    rows = np.empty(len(mask), np.int32)
+    return rows[: _list_true(mask, rows)]

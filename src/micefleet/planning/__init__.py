@@ -1,1 +1,1 @@
-
+"""Decisions made before the first sweep: methods, predictors, order, blocks and placement."""

@@ -115,7 +115,9 @@ class Settings(Model):
     """Sweeps of each chain, or "auto" to run until the chains agree."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     """The root of all random draws."""
-    columns: Annotated[dict[Name, ColumnSettings], Field(max_length=MAX_COLUMNS)] = Field(default_factory=dict)
+    columns: Annotated[dict[Name, ColumnSettings], Field(max_length=MAX_COLUMNS)] = Field(
+        default_factory=dict
+    )
     """Overrides, by column name."""
     methods: dict[Kind, str] = Field(default_factory=dict)
     """The method for a whole kind of column."""
@@ -127,6 +129,8 @@ class Settings(Model):
     """The rows that models learn from. Other rows are imputed only."""
     analysis: Analysis | None = None
     """An analysis with interactions, powers or splines, which imputation must respect."""
+    block_rows: Annotated[int, Field(ge=1)] | None = None
+    """Rows in a block. By default this follows from the table's shape."""
     read: Reading = Field(default_factory=Reading)
     """How to read the input."""
     cluster: Cluster = Field(default_factory=Cluster)

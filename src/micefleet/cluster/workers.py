@@ -1,0 +1,69 @@
+"""One interface to threads and to Dask."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, Protocol
+
+from micefleet.cluster.residence import Job
+from micefleet.cluster.threads import ThreadWorkers, machine_cores
+from micefleet.errors import InputError
+from micefleet.numerics.threads import single_threaded_blas
+from micefleet.planning.footprint import Capacity
+from micefleet.sampler.plan import Plan
+from micefleet.settings import Cluster
+from micefleet.store.layout import Identity
+from micefleet.tasks import Pending, Result
+
+
+class Workers(Protocol):
+    #: A `distributed.Client`, or None for this process's threads.
+    client: Any
+
+    def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]: ...
+
+    def submit(self, work: Callable[[], Any]) -> Pending: ...
+
+    def capacity(self) -> Capacity: ...
+
+    def require_visible(self, paths: Sequence[str]) -> None:
+        """Raise InputError unless every worker sees these local paths."""
+
+    def is_loss(self, error: BaseException) -> bool:
+        """Whether work failed only because a worker went away."""
+
+    def hosting(
+        self, job: Job, known: tuple[Identity, Plan], on_sweep: Callable[[int, int], None]
+    ) -> AbstractContextManager[None]:
+        """While chains run. Leaving it stops them, and frees their memory and disk."""
+
+
+def current_client() -> Any:
+    # Nobody can have a client without having imported the library, which is slow to load.
+    if "distributed" in sys.modules:
+        with suppress(ValueError):
+            return sys.modules["distributed"].default_client()
+    return None
+
+
+@contextmanager
+def connect(cluster: Cluster, client: Any = None) -> Iterator[Workers]:
+    """The given client, else what `cluster` names or starts, else the current client, else threads."""
+    local = cluster.workers or cluster.memory_limit
+    if cluster.scheduler and local:
+        raise InputError(
+            "workers and memory_limit start a cluster here, but a scheduler is named too; give one or the other."
+        )
+    if client is None and not (cluster.scheduler or local):
+        client = current_client()
+        if client is None:
+            with single_threaded_blas():
+                yield ThreadWorkers()
+            return
+    from micefleet.cluster.dask_workers import DaskWorkers, dask_client
+
+    if client is not None:
+        yield DaskWorkers(client)
+        return
+    with dask_client(cluster, machine_cores()) as own:
+        yield DaskWorkers(own)

@@ -1,0 +1,131 @@
+"""The design: one float32 matrix that serves every column's model.
+
+Slot 0 is the intercept. Each field owns a run of slots, computed from the current values of its source
+columns. A cell with no value is 0.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from micefleet.design.terms import Term
+from micefleet.numerics.matrix import padded
+from micefleet.schema import Margin
+
+Values = Mapping[str, np.ndarray]
+# Squares of design values must fit in float32.
+_LARGEST = 1e18
+
+
+@dataclass(frozen=True)
+class Field:
+    label: str
+    #: One for each slot.
+    names: tuple[str, ...]
+    sources: tuple[str, ...]
+    #: A slot holds (value - centre) / scale, so that no model depends on a column's units.
+    centres: np.ndarray
+    scales: np.ndarray
+
+    def raw(self, values: Values, identities: np.ndarray) -> np.ndarray:
+        return values[self.sources[0]][None]
+
+    def encode(self, values: Values, identities: np.ndarray) -> np.ndarray:
+        """Shape (slots, rows)."""
+        standard = self.raw(values, identities) - self.centres[:, None]
+        standard /= self.scales[:, None]
+        cells = standard.clip(-_LARGEST, _LARGEST, out=standard).astype(np.float32, order="C")
+        np.putmask(cells, np.isnan(cells), 0)
+        return cells
+
+
+@dataclass(frozen=True)
+class Indicators(Field):
+    codes: np.ndarray
+
+    def encode(self, values: Values, identities: np.ndarray) -> np.ndarray:
+        return (values[self.sources[0]] == self.codes[:, None]).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class TermField(Field):
+    term: Term
+
+    def raw(self, values: Values, identities: np.ndarray) -> np.ndarray:
+        cells = self.term.evaluate(values)
+        return np.where(np.isfinite(cells), cells, np.nan)
+
+
+@dataclass(frozen=True)
+class LevelMeans(Field):
+    """Stands in for a category with too many levels for indicators, in one target's model.
+
+    Each row gets the target's shrunken mean at its level, from the rows of other folds.
+    """
+
+    #: Shape (slots, levels + 1, folds). The last level is for gaps and unknown levels.
+    means: np.ndarray
+
+    def raw(self, values: Values, identities: np.ndarray) -> np.ndarray:
+        levels = np.fmin(values[self.sources[0]], self.means.shape[1] - 1).astype(np.intp)
+        return self.means[:, levels, fold_of(identities, self.means.shape[2])].astype(np.float64)
+
+
+def fold_of(identities: np.ndarray, folds: int) -> np.ndarray:
+    # Multiplying by the golden ratio keeps a period in the rows from lining up with the folds.
+    return (
+        ((identities.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) % np.uint64(folds)
+    ).astype(np.intp)
+
+
+def robust_spread(quantiles: np.ndarray) -> float:
+    """Like a standard deviation, but blind to outliers. Where most values tie, their usual gap from the rest."""
+    low, median, high = np.quantile(quantiles, [0.16, 0.5, 0.84])
+    if high > low:
+        return float(high - low) / 2
+    distances = np.abs(quantiles[quantiles != median] - median)
+    return float(np.median(distances)) if len(distances) else 0.0
+
+
+def number_field(name: str, margin: Margin) -> Field:
+    spread = robust_spread(margin.quantiles) or 1.0
+    return Field(name, (name,), (name,), np.array([margin.quantile(0.5)]), np.array([spread]))
+
+
+@dataclass(frozen=True)
+class Design:
+    fields: tuple[Field, ...]
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """The first slot of each field, then the number of slots."""
+        return np.cumsum([1, *(len(field.names) for field in self.fields)]).tolist()
+
+    @property
+    def width(self) -> int:
+        return padded(self.firsts[-1])
+
+    @cached_property
+    def names(self) -> list[str]:
+        return ["Intercept", *(name for field in self.fields for name in field.names)]
+
+    @cached_property
+    def centres(self) -> np.ndarray:
+        return np.concatenate([[0.0], *(field.centres for field in self.fields)])
+
+    @cached_property
+    def scales(self) -> np.ndarray:
+        return np.concatenate([[1.0], *(field.scales for field in self.fields)])
+
+    def slots(self, fields: Iterable[int]) -> np.ndarray:
+        """The intercept, then the slots of these fields."""
+        firsts = self.firsts
+        return np.array([0, *(slot for field in fields for slot in range(firsts[field], firsts[field + 1]))])
+
+    def in_own_units(self, coefficients: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Coefficients, intercept first along the last axis, for the fields before standardising."""
+        own = coefficients / self.scales[slots]
+        own[..., 0] -= own @ self.centres[slots]
+        return own

@@ -1,0 +1,167 @@
+"""What a method is given, and what it must give back."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from micefleet.design.fields import Design
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.noise import Noise
+from micefleet.schema import Column, Kind, Margin
+
+Summary = TypeVar("Summary")
+#: Numbers, text and arrays by name, perhaps nested. Nothing else can be saved in a store.
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A column to impute."""
+
+    column: Column
+    margin: Margin
+    method: str
+    #: Whether the user named the method. If not, it may give way to a better one.
+    named: bool = False
+    #: The design slot that holds the column as a number (0 if none), with its centre and scale.
+    slot: int = 0
+    centre: float = 0.0
+    scale: float = 1.0
+    delta: float = 0.0
+
+
+class Cases(NamedTuple):
+    """One block's rows to learn from."""
+
+    #: The intercept and the predictors' current values, standardised.
+    matrix: Matrix
+    #: The target in every row of the block, not only these: see `y`.
+    column: np.ndarray
+
+    @property
+    def y(self) -> np.ndarray:
+        """The target's working values or level codes."""
+        return self.column.take(self.matrix.rows)
+
+    def subset(self, chosen: np.ndarray | slice) -> "Cases":
+        return Cases(self.matrix[chosen], self.column)
+
+
+class Training(Protocol):
+    """All rows to learn from, wherever they are."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def design(self) -> Design: ...
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The intercept and the predictors."""
+
+    @property
+    def rng(self) -> np.random.Generator: ...
+
+    @property
+    def memory(self) -> Record:
+        """Kept from one sweep to the next, and in checkpoints."""
+
+    @property
+    def starting(self) -> bool:
+        """True while the chain is only drawing its starting values."""
+
+    def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
+        """The sum over blocks of a picklable function, on all rows or a fair sample of about this share."""
+
+    def cross_products(self) -> np.ndarray:
+        """Of the intercept, the predictors and the standardised target. Needs `Method.linear`."""
+
+    def level_counts(self) -> np.ndarray: ...
+
+
+@dataclass
+class Draw:
+    """A model with drawn parameters: all that filling a block needs."""
+
+    #: The method that fills, which after a fallback is not the one that was asked to fit.
+    method: str
+    slots: np.ndarray
+    rows: int
+    fitted: np.ndarray = field(default_factory=lambda: np.empty(0))
+    drawn: np.ndarray = field(default_factory=lambda: np.empty(0))
+    details: Record = field(default_factory=dict)
+    #: Fallbacks and warning signs: a reason by code.
+    events: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipients:
+    """Cells to fill."""
+
+    target: Target
+    matrix: Matrix
+    #: The only randomness that a fill may use.
+    noise: Noise
+    #: Counts for the audit log, by code.
+    tally: Counter[str]
+    #: Limits for each cell. A method may ignore them: draws outside are rejected and asked for again.
+    bounds: tuple[np.ndarray, np.ndarray] | None = None
+    #: The fewest donors to choose among. It grows when draws are rejected.
+    reach: int = 0
+
+
+class Method:
+    """Draws a model from sums over blocks, then fills each block from it. Instances hold no state."""
+
+    name: ClassVar[str]
+    kinds: ClassVar[tuple[Kind, ...]]
+    #: Whether `fit` calls `Training.cross_products`.
+    linear: ClassVar[bool] = False
+    #: Whether fills need `donate` and `pool`.
+    uses_donors: ClassVar[bool] = False
+    #: Whether `fill` can go beyond the observed values.
+    extrapolates: ClassVar[bool] = False
+    #: Whether the method shifts by `Target.delta` on its own scale. If not, the sampler shifts values.
+    applies_delta: ClassVar[bool] = False
+
+    def fit(self, training: Training) -> Draw:
+        raise NotImplementedError
+
+    def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
+        """What one block gives to its group's pool: arrays with one entry for each donor."""
+        raise NotImplementedError
+
+    def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
+        """Prepare the donations of a group of blocks, joined in block order, for `fill`."""
+        raise NotImplementedError
+
+    def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
+        """A working value for each recipient."""
+        raise NotImplementedError
+
+    def probabilities(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray | None:
+        """If known, shape (levels, recipients). The sampler then picks the levels, and never calls `fill`."""
+        return None
+
+    def log_likelihood(self, matrix: Matrix, y: np.ndarray, target: Target, draw: Draw) -> np.ndarray:
+        """Of each row, less its upper bound. Only a declared analysis needs it."""
+        raise NotImplementedError
+
+    def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
+        return [f"parameter {number}" for number in range(len(draw.drawn))]
+
+    def in_own_units(self, parameters: np.ndarray, target: Target, design: Design, draw: Draw) -> np.ndarray:
+        """Parameters as the audit log shows them."""
+        return parameters
+
+
+def held_event(training: Training, identified: np.ndarray) -> dict[str, str]:
+    held = [training.design.names[slot] for slot in training.slots[1:][~identified[1:]]]
+    if not held:
+        return {}
+    listed = ", ".join(held[:10]) + (f" and {len(held) - 10} more" if len(held) > 10 else "")
+    return {"held_at_zero": f"constant or redundant in the rows fitted: {listed}"}

@@ -1,0 +1,189 @@
+"""Logistic, multinomial and ordinal regression."""
+
+from functools import partial
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+
+from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training
+from micefleet.methods.likelihood import LikelihoodMethod, response
+from micefleet.methods.sample import fall_back
+from micefleet.numerics import families
+from micefleet.numerics.linalg import Factor
+from micefleet.numerics.matrix import Matrix
+
+#: Past this many parameters a multinomial model costs too much.
+MOST_PARAMETERS = 2_000
+_NUDGE = 0.01
+#: The root mean square error in a level's probability at which proportional odds counts as wrong.
+MISFIT = 0.03
+_MISFIT_ROWS = 30_000
+
+
+class LevelMethod(LikelihoodMethod):
+    """Models the levels that occur in the rows fitted. The others are never drawn."""
+
+    likelihood: ClassVar[type[families.LevelFamily]]
+
+    def family(self, draw: Draw) -> families.LevelFamily:
+        return self.likelihood(len(draw.details["codes"]))
+
+    def fit(self, training: Training) -> Draw:
+        counts = training.level_counts()
+        codes = np.flatnonzero(counts)
+        if len(codes) < 2:
+            return fall_back(training, "the rows to fit hold fewer than two levels")
+        draw = Draw(self.name, training.slots, int(counts.sum()), details={"codes": codes})
+        if len(codes) < len(counts):
+            draw.details["recoding"] = (np.cumsum(counts > 0) - 1).astype(training.target.column.dtype)
+        margin = counts[codes].astype(np.float64)
+        deviation = self.fit_and_draw(training, draw, margin, draw.rows - margin.max(), margin.min())
+        if margin.min() < 4 * (len(draw.slots) - 1) ** 2:
+            self._keep_rare_levels_rare(training, draw, deviation, margin)
+        return draw
+
+    def _keep_rare_levels_rare(
+        self, training: Training, draw: Draw, deviation: np.ndarray, margin: np.ndarray
+    ) -> None:
+        """Noise in the slopes inflates a rare level's share, by about exp(predictors / (2 count)).
+
+        Keep the drawn slopes, and solve the intercepts again so that the log of each level's expected
+        count moves by its first-order term alone.
+        """
+        family = self.family(draw)
+        baseline = family.baseline(len(draw.slots))
+
+        def expected(*candidates: np.ndarray) -> np.ndarray:
+            return training.total(partial(_expected_counts, self, draw, candidates)) + 1e-12
+
+        fitted, nudged, reached = expected(
+            draw.fitted, self.displaced(draw, _NUDGE * deviation, margin), draw.drawn
+        )
+        wanted = fitted * np.exp(np.clip(np.log(nudged / fitted) / _NUDGE, -5, 5))
+        wanted *= draw.rows / wanted.sum()
+        for _ in range(30):
+            if (np.abs(reached - wanted) < 0.1 * np.sqrt(np.minimum(wanted, wanted**2))).all():
+                return
+            step = np.zeros(len(draw.drawn))
+            step[baseline] = family.null_model(wanted) - family.null_model(reached)
+            while not family.admits(family.split(draw.drawn + step)[1]) and step.any():
+                step /= 2
+            draw.drawn = draw.drawn + step
+            (reached,) = expected(draw.drawn)
+
+    def chances(self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0) -> np.ndarray:
+        """Of the levels that occur: shape (levels, rows)."""
+        return self.family(draw).probabilities(*self.linear_predictors(matrix, parameters, draw, delta))
+
+    def probabilities(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
+        return self._by_code(recipients.matrix, recipients.target, draw, recipients.target.delta)
+
+    def log_likelihood(self, matrix: Matrix, y: np.ndarray, target: Target, draw: Draw) -> np.ndarray:
+        chances = self._by_code(matrix, target, draw, 0.0)
+        return np.log(chances[np.nan_to_num(y).astype(np.intp), np.arange(len(y))] + 1e-30)
+
+    def _by_code(self, matrix: Matrix, target: Target, draw: Draw, delta: float) -> np.ndarray:
+        chances = np.zeros((len(target.column.levels), len(matrix)))
+        chances[draw.details["codes"]] = self.chances(matrix, draw.drawn, draw, delta)
+        return chances
+
+
+def _expected_counts(
+    method: LevelMethod, draw: Draw, candidates: tuple[np.ndarray, ...], cases: Cases
+) -> np.ndarray:
+    return np.array(
+        [
+            method.chances(cases.matrix, parameters, draw).sum(axis=1, dtype=np.float64)
+            for parameters in candidates
+        ]
+    )
+
+
+class Logistic(LevelMethod):
+    name = "logreg"
+    kinds = ("binary",)
+    likelihood = families.Binomial
+
+
+class Multinomial(LevelMethod):
+    """Unlike R mice, this draws its parameters."""
+
+    name = "polyreg"
+    kinds = ("binary", "ordinal", "nominal")
+    likelihood = families.Multinomial
+
+    def linear_predictors(
+        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        eta, extras = super().linear_predictors(matrix, parameters, draw)
+        # Only ordered levels take a delta: it shifts the log odds of each against the one below.
+        return (eta + delta * np.arange(1, len(eta) + 1)[:, None] if delta else eta), extras
+
+
+class OrdinalMethod(LevelMethod):
+    kinds = ("binary", "ordinal")
+
+    def extra_names(self, target: Target, draw: Draw) -> list[str]:
+        labels = [target.column.levels[code] for code in draw.details["codes"]]
+        return [f"{lower}|{upper}" for lower, upper in pairwise(labels)]
+
+
+class AdjacentCategory(OrdinalMethod):
+    name = "acat"
+    likelihood = families.AdjacentCategory
+
+
+class ContinuationRatio(OrdinalMethod):
+    name = "cratio"
+    likelihood = families.ContinuationRatio
+
+
+class ProportionalOdds(OrdinalMethod):
+    """Unlike R mice, this draws its parameters, and gives way to `polyreg` where it is clearly wrong."""
+
+    name = "polr"
+    likelihood = families.ProportionalOdds
+
+    def fit(self, training: Training) -> Draw:
+        memory = training.memory
+        if not memory.get("replaced"):
+            draw = super().fit(training)
+            if training.starting or draw.method != self.name or len(draw.details["codes"]) < 3:
+                return draw
+            if "misfit" not in memory:
+                memory["misfit"] = self._misfit(training, draw)
+            if memory["misfit"] < MISFIT:
+                return draw
+            affordable = (len(draw.details["codes"]) - 1) * len(draw.slots) <= MOST_PARAMETERS
+            memory["replaced"] = affordable and not training.target.named
+        if memory["replaced"]:
+            draw = Multinomial().fit(training)
+        outcome = "polyreg was used" if memory["replaced"] else "polr was kept"
+        draw.events["proportional_odds"] = (
+            f"level probabilities were off by {memory['misfit']:.2f}; {outcome}"
+        )
+        return draw
+
+    def _misfit(self, training: Training, draw: Draw) -> float:
+        """How much of the worst level's residual the predictors still explain, beyond what chance would."""
+        gram, moments, noise = training.total(
+            partial(_residual_sums, self, draw), min(1, _MISFIT_ROWS / draw.rows)
+        )
+        factor = Factor.of(gram)
+        explained = np.array([moment @ factor.solve(moment) for moment in moments])
+        freedom = len(factor.active)
+        by_chance = noise / gram[0, 0] * (freedom + 4 * (2 * freedom) ** 0.5)
+        return float(np.sqrt(max((explained - by_chance).max(), 0) / gram[0, 0]))
+
+
+def _residual_sums(
+    method: LevelMethod, draw: Draw, cases: Cases
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    chances = method.chances(cases.matrix, draw.fitted, draw)
+    residuals = (response(cases, draw) == np.arange(len(chances))[:, None]) - chances
+    return (
+        cases.matrix.gram(),
+        cases.matrix.weighted_sums(residuals),
+        (residuals**2).sum(axis=1, dtype=np.float64),
+    )

@@ -1,0 +1,140 @@
+"""What the methods fitted by Newton's method share."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from micefleet.design.fields import Design
+from micefleet.methods.base import Cases, Draw, Method, Record, Target, Training, held_event
+from micefleet.numerics.families import Family
+from micefleet.numerics.linalg import Factor
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.newton import Optimum, Sums, likelihood_sums, maximise
+
+# Rows in the sample that starts a fit, and the fewest of them at any level.
+_SAMPLE_ROWS = 16_000
+_SAMPLE_EVENTS = 100
+# Rows times parameters above which a pass costs more than the calls around it.
+_COSTLY_PASS = 200_000
+
+
+def response(cases: Cases, draw: Draw) -> np.ndarray:
+    """The target as the family sees it: levels that do not occur have no code."""
+    recoding = draw.details.get("recoding")
+    return cases.y if recoding is None else recoding.take(cases.y)
+
+
+def _block_sums(family: Family, draw: Draw, parameters: np.ndarray, curvature: bool, cases: Cases) -> Sums:
+    return likelihood_sums(family, cases.matrix, response(cases, draw), parameters, curvature)
+
+
+class LikelihoodMethod(Method):
+    """Maximise a penalised likelihood over all rows, and draw from its normal approximation."""
+
+    applies_delta = True
+    #: Of the normal prior on slopes, which keeps a fit finite under separation.
+    prior_sd: ClassVar[float] = 2.5
+
+    def family(self, draw: Draw) -> Family:
+        raise NotImplementedError
+
+    def extra_names(self, target: Target, draw: Draw) -> list[str]:
+        return []
+
+    def fit_and_draw(
+        self, training: Training, draw: Draw, margin: np.ndarray, events: float, rarest: float
+    ) -> np.ndarray:
+        """Complete `draw`, and return the normal deviation behind its drawn parameters.
+
+        `events` counts the rows that inform the slopes, and `rarest` those at the rarest level.
+        """
+        optimum = self._optimum(training, draw, margin, events, rarest)
+        draw.events |= held_event(training, optimum.factor.identified[: len(draw.slots)])
+        if not optimum.converged:
+            draw.events["failed_fit"] = (
+                f"no convergence in {optimum.passes} passes; the best parameters were used"
+            )
+        deviation = self.deviate(optimum.factor, training.rng)
+        draw.fitted, draw.details["passes"] = optimum.parameters, optimum.passes
+        draw.drawn = self.displaced(draw, deviation, margin)
+        return deviation
+
+    def deviate(self, factor: Factor, rng: np.random.Generator) -> np.ndarray:
+        return factor.deviate(rng)
+
+    def displaced(self, draw: Draw, deviation: np.ndarray, margin: np.ndarray) -> np.ndarray:
+        family, parameters = self.family(draw), draw.fitted + deviation
+        family.split(parameters)[1][:] = family.displace(
+            family.split(draw.fitted)[1], family.split(deviation)[1], margin
+        )
+        return parameters
+
+    def _optimum(
+        self, training: Training, draw: Draw, margin: np.ndarray, events: float, rarest: float
+    ) -> Optimum:
+        family, slopes = self.family(draw), len(draw.slots) - 1
+        start: np.ndarray | Optimum = family.start(len(draw.slots), margin)
+        assert isinstance(start, np.ndarray)
+        size = len(start)
+        # As predictors near the events in number, the prior moves from each slope to their joint effect.
+        crowding = min(max((slopes / events - 0.2) / 0.8, 0), 1)
+
+        def evaluate(parameters: np.ndarray, curvature: bool, share: float = 1.0) -> Sums:
+            return training.total(partial(_block_sums, family, draw, parameters, curvature), share)
+
+        solve = partial(
+            maximise,
+            family,
+            tolerance=0.025 * max(size, 4) ** 0.5,
+            slope_precision=(1 + slopes * crowding**2) / self.prior_sd**2,
+            reuse_hessian=draw.rows * size > _COSTLY_PASS,
+            hold_dependent=draw.rows > 2 * slopes,
+        )
+        shape = f"{self.name} {size} {draw.details.get('codes')}"
+        share = max(max(_SAMPLE_ROWS, 40 * size) / draw.rows, _SAMPLE_EVENTS / rarest)
+        if training.memory.get("shape") == shape:
+            start = _restored(training.memory["optimum"])
+        elif share < 0.4:
+            rough = solve(partial(evaluate, share=share), start)
+            if rough.converged and training.starting:
+                return rough
+            if rough.converged:
+                # One cheap step on all rows, so that the costly Hessian is taken close to the optimum.
+                start = rough.parameters + share * rough.factor.solve(
+                    evaluate(rough.parameters, False).gradient
+                )
+                if np.abs(start - rough.parameters).max() > 1 or not family.admits(family.split(start)[1]):
+                    start = rough.parameters
+        optimum = solve(evaluate, start)
+        training.memory.update(shape=shape if optimum.converged else "", optimum=asdict(optimum))
+        return optimum
+
+    def linear_predictors(
+        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """With the family's extras."""
+        coefficients, extras = self.family(draw).split(parameters)
+        return matrix.scores(coefficients) + delta, extras
+
+    def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
+        family = self.family(draw)
+        names = [design.names[slot] for slot in draw.slots[not family.has_intercept :]]
+        if family.scores > 1:
+            names = [
+                f"{target.column.levels[code]}:{name}" for code in draw.details["codes"][1:] for name in names
+            ]
+        return names + self.extra_names(target, draw)
+
+    def in_own_units(self, parameters: np.ndarray, target: Target, design: Design, draw: Draw) -> np.ndarray:
+        family = self.family(draw)
+        coefficients, extras = family.split(parameters)
+        own = design.in_own_units(coefficients, draw.slots)
+        if family.has_intercept:
+            return np.concatenate([own.ravel(), extras])
+        return np.concatenate([own[0, 1:], family.absorb(extras, own[0, 0])])
+
+
+def _restored(saved: Record) -> Optimum:
+    return Optimum(**{**saved, "factor": Factor(**saved["factor"])})

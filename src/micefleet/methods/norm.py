@@ -1,0 +1,74 @@
+"""Bayesian linear regression."""
+
+import numpy as np
+
+from micefleet.design.fields import Design
+from micefleet.methods.base import Draw, Method, Recipients, Record, Target, Training, held_event
+from micefleet.methods.sample import fall_back
+from micefleet.numerics.least_squares import shrinking_least_squares
+from micefleet.numerics.matrix import Matrix
+
+
+class LinearMethod(Method):
+    """Parameters are the coefficients, then the residual standard deviation."""
+
+    linear = True
+
+    def fit(self, training: Training) -> Draw:
+        cross = training.cross_products()
+        rows = round(cross[0, 0])
+        if rows < 3:
+            return fall_back(training, f"{rows} rows are too few to fit")
+        fit = shrinking_least_squares(cross)
+        coefficients, sigma = fit.draw(training.rng)
+        events = held_event(training, fit.factor.identified)
+        if fit.penalty:
+            events["shrunk"] = (
+                f"ridge penalty {fit.penalty:.3g}, for {len(cross) - 2} predictors in {rows} rows"
+            )
+        fitted, drawn = np.append(fit.coefficients, fit.sigma), np.append(coefficients, sigma)
+        return Draw(self.name, training.slots, rows, fitted, drawn, events=events)
+
+    def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
+        return [*(design.names[slot] for slot in draw.slots), "sigma"]
+
+    def in_own_units(self, parameters: np.ndarray, target: Target, design: Design, draw: Draw) -> np.ndarray:
+        own = parameters * target.scale
+        own[:-1] = design.in_own_units(own[:-1], draw.slots)
+        own[0] += target.centre
+        return own
+
+
+def predicted(matrix: Matrix, draw: Draw) -> np.ndarray:
+    return matrix.scores(draw.drawn[None, :-1])[0]
+
+
+class Norm(LinearMethod):
+    """Draw the residual variance, the coefficients, then a normal value (Rubin 1987, section 5.3)."""
+
+    name = "norm"
+    kinds = ("continuous", "count", "datetime")
+    extrapolates = True
+
+    def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
+        target = recipients.target
+        mean = predicted(recipients.matrix, draw).astype(np.float64) * target.scale + target.centre
+        sd = draw.drawn[-1] * target.scale
+        if recipients.bounds is None or sd == 0:
+            return mean + sd * recipients.noise.normal()
+        low, high = ((bound - mean) / sd for bound in recipients.bounds)
+        return mean + sd * truncated_normal(low, high, recipients.noise.uniform())
+
+    def log_likelihood(self, matrix: Matrix, y: np.ndarray, target: Target, draw: Draw) -> np.ndarray:
+        residuals = (y - target.centre) / target.scale - predicted(matrix, draw)
+        return -0.5 * (residuals / max(draw.drawn[-1], 1e-6)) ** 2
+
+
+def truncated_normal(low: np.ndarray, high: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """By inversion, in logs and in the left tail, so that far-off bounds stay accurate."""
+    from scipy.special import log_ndtr, ndtri_exp
+
+    flipped = low > -high
+    left, right = log_ndtr(np.where(flipped, -high, low)), log_ndtr(np.where(flipped, -low, high))
+    values = ndtri_exp(right + np.log(uniforms + (1 - uniforms) * np.exp(np.minimum(left - right, 0))))
+    return np.where(flipped, -values, values)

@@ -1,0 +1,115 @@
+"""Bootstrap donors, sort them by score and match recipients to them."""
+
+import math
+
+import numpy as np
+
+from micefleet.numerics.jit import inlined, kernel
+from micefleet.numerics.noise import random_bits
+
+# Poisson(1) counts by inversion of twelve random bits.
+_COUNTS = np.searchsorted(
+    np.cumsum([math.exp(-1) / math.factorial(count) for count in range(9)]), (np.arange(4096) + 0.5) / 4096
+).astype(np.int8)
+_MOST_COPIES = 8
+
+
+@kernel
+def _bootstrap(key: np.uint64, table: np.ndarray, kept: np.ndarray, copies: np.ndarray) -> int:
+    found, bits = 0, np.uint64(0)
+    for i in range(len(kept)):
+        bits = bits >> np.uint64(16) if i & 3 else random_bits(key, np.uint64(i))
+        count = table[bits & np.uint64(4095)]
+        kept[np.uint64(found)], copies[np.uint64(found)] = i, count
+        found += count > 0
+    return found
+
+
+def bootstrap(size: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which of `size` rows a Poisson bootstrap keeps, and how many times each.
+
+    The counts are independent, so blocks that resample by themselves give one bootstrap of the table.
+    """
+    kept, copies = np.empty(size, np.intp), np.empty(size, np.int8)
+    found = _bootstrap(np.uint64(key), _COUNTS, kept, copies)
+    return kept[:found], copies[:found]
+
+
+@inlined
+def _ordered(bits: np.int64) -> np.int64:
+    """Turns the bits of a float32 into an integer that sorts the same way, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@kernel
+def _sort_keys(bits: np.ndarray, copies: np.ndarray, keys: np.ndarray) -> int:
+    total = 0
+    for i in range(len(bits)):
+        keys[i] = (_ordered(np.int64(bits[i])) << 32) | (i << 4) | copies[i]
+        total += copies[i]
+    return total
+
+
+@kernel
+def _expand(keys: np.ndarray, bits: np.ndarray, donors: np.ndarray) -> None:
+    at = 0
+    for key in keys:
+        # Always writing the most copies, to be overwritten, is faster than a branch that cannot be predicted.
+        for copy in range(_MOST_COPIES):
+            bits[np.uint64(at + copy)] = _ordered(key >> 32)
+        for copy in range(_MOST_COPIES):
+            donors[np.uint64(at + copy)] = (key & 0xFFFFFFFF) >> 4
+        at += key & 15
+
+
+def rank_donors(scores: np.ndarray, copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 scores in rising order, each repeated by its copies, and whose they are."""
+    keys = np.empty(len(scores), np.int64)
+    total = _sort_keys(scores.view(np.int32), copies, keys)
+    keys.sort()
+    bits, donors = np.empty((2, total + _MOST_COPIES), np.int32)
+    _expand(keys, bits, donors)
+    return bits[:total].view(np.float32), donors[:total]
+
+
+@kernel
+def _nearest(
+    ranked: np.ndarray, scores: np.ndarray, count: int, uniforms: np.ndarray, out: np.ndarray
+) -> None:
+    size = len(ranked)
+    # Bisect for the start of each recipient's window, all in step, so that their cache misses overlap.
+    out[:] = 0
+    span = size - count + 1
+    while span > 1:
+        half = span >> 1
+        for i in range(len(scores)):
+            last = np.uint64(out[i] + half - 1)
+            out[i] += half * (scores[i] - ranked[last] > ranked[last + np.uint64(count)] - scores[i])
+        span -= half
+    for i in range(len(scores)):
+        place = uniforms[i] * count
+        first = last = out[i] + int(place)
+        score = ranked[first]
+        stride = 1
+        while stride:
+            tied = first >= stride and ranked[first - stride] == score
+            first, stride = (first - stride, 2 * stride) if tied else (first, stride >> 1)
+        stride = 1
+        while stride:
+            tied = last + stride < size and ranked[last + stride] == score
+            last, stride = (last + stride, 2 * stride) if tied else (last, stride >> 1)
+        out[i] = first + int((place - int(place)) * (last - first + 1))
+
+
+def nearest(ranked: np.ndarray, scores: np.ndarray, count: int, uniforms: np.ndarray) -> np.ndarray:
+    """For each score, the place in `ranked` of one of its `count` nearest, chosen afresh among ties."""
+    out = np.empty(len(scores), np.intp)
+    _nearest(ranked, scores, min(count, len(ranked)), uniforms, out)
+    return out
+
+
+def snap(values: np.ndarray, support: np.ndarray) -> np.ndarray:
+    """The nearest member of the sorted `support`."""
+    above = np.searchsorted(support, values).clip(0, len(support) - 1)
+    lower, upper = support[np.maximum(above - 1, 0)], support[above]
+    return np.where(values - lower < upper - values, lower, upper)

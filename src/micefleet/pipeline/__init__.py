@@ -1,0 +1,6 @@
+"""Prepare, advance every chain and judge until done, then finish: once, for the API and the flow."""
+
+from micefleet.pipeline.imputing import impute
+from micefleet.pipeline.preparing import Inspection, inspect
+
+__all__ = ["Inspection", "impute", "inspect"]

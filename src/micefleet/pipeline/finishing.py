@@ -1,0 +1,116 @@
+"""Turn the chains' last checkpoints into Zarr arrays, and write the manifest last."""
+
+import datetime
+import platform
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow
+
+from micefleet.cluster import Workers
+from micefleet.locations import Location
+from micefleet.numerics.threads import numeric_environment
+from micefleet.sampler.plan import Plan
+from micefleet.store.arrays import Metadata, consolidated, group, write_metadata
+from micefleet.store.audit import write_audit
+from micefleet.store.checkpoints import Checkpoint, Part
+from micefleet.store.completed import CompletedTables
+from micefleet.store.layout import Identity, Prepared, save_manifest
+from micefleet.store.lease import Lease
+from micefleet.store.records import overlapped
+from micefleet.tasks import Progress
+
+
+def completed_tables(store: Location, identity: Identity, prepared: Prepared, m: int) -> CompletedTables:
+    ruled = (name for name, given in identity.settings.columns.items() if given.derive or given.only_where)
+    gappy = frozenset(name for name in ruled if prepared.margins[name].missing)
+    return CompletedTables(
+        store, identity.schema, identity.geometry, prepared.margins, m, gappy, prepared.has_carried
+    )
+
+
+def _write_chain(
+    lease: Lease, finished: int, checkpoint: Checkpoint
+) -> tuple[list[Part], dict[str, Metadata]]:
+    lease.check()
+    record = checkpoint.record()
+    return record["parts"], write_audit(
+        checkpoint.store, checkpoint.chain, record["log"], checkpoint.chain < finished
+    )
+
+
+def _write_stripe(
+    lease: Lease,
+    tables: CompletedTables,
+    chains: Sequence[tuple[Checkpoint, list[Part]]],
+    shared: bool,
+    number: int,
+) -> dict[str, int]:
+    lease.check()
+    return tables.write_stripe(chains, shared, number)
+
+
+def finish(
+    lease: Lease,
+    identity: Identity,
+    prepared: Prepared,
+    plan: Plan,
+    outcome: Mapping[str, Any],
+    earlier: Mapping[str, Any] | None,
+    workers: Workers,
+    progress: Progress,
+) -> None:
+    """`outcome` has the manifest's `m` and `sweeps`. The chains of an `earlier` manifest are left alone."""
+    store, geometry, m, finished = (
+        lease.store,
+        identity.geometry,
+        outcome["m"],
+        earlier["m"] if earlier else 0,
+    )
+    tables = completed_tables(store, identity, prepared, m)
+    checkpoints = [Checkpoint(store, geometry, chain, outcome["sweeps"]) for chain in range(m)]
+    nodes = {path: group() for path in ("", "completed", "masks", "audit")}
+    chains = []
+    for checkpoint, (parts, audit) in zip(
+        checkpoints, workers.map(partial(_write_chain, lease, finished), checkpoints), strict=True
+    ):
+        chains.append((checkpoint, parts))
+        nodes |= audit
+
+    gaps: Counter[str] = Counter()
+    progress("Writing", 0, geometry.stripes)
+    for done, left in enumerate(
+        workers.map(
+            partial(_write_stripe, lease, tables, chains[finished:], not earlier), range(geometry.stripes)
+        ),
+        1,
+    ):
+        gaps.update(left)
+        progress("Writing", done, geometry.stripes)
+
+    lease.check()
+    arrays = {array.path: array.metadata() for array in (*tables.arrays.values(), *tables.masks.values())}
+    list(overlapped(store, lambda path: write_metadata(store, path, arrays[path]), arrays))
+    for path in ("completed", "masks", "audit", ""):
+        write_metadata(store, path, consolidated(path, nodes | arrays))
+    lease.check()
+    settings = identity.settings
+    save_manifest(
+        store,
+        {
+            **outcome,
+            "seed": settings.seed,
+            "settings": {"m": m, "sweeps": settings.sweeps, "seed": settings.seed, **settings.defining()},
+            "input": {"source": identity.source, "rows": geometry.rows, "fingerprint": prepared.fingerprint},
+            "columns": plan.describe(),
+            "gaps_left": dict(gaps | Counter(earlier["gaps_left"] if earlier else {})),
+            "versions": {
+                "python": platform.python_version(),
+                "pyarrow": pyarrow.__version__,
+                **numeric_environment(),
+            },
+            "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        },
+    )

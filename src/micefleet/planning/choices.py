@@ -1,0 +1,151 @@
+"""Each column's method and rules, checked against the schema before anything is written."""
+
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+
+from micefleet.design.expressions import Expression, level_code
+from micefleet.errors import InputError
+from micefleet.methods import method_named
+from micefleet.sampler.plan import Rule
+from micefleet.schema import Column, Kind, Schema
+from micefleet.settings import ColumnSettings, Settings
+
+DEFAULT_METHODS: dict[Kind, str] = {
+    "continuous": "pmm",
+    "count": "pmm",
+    "datetime": "pmm",
+    "binary": "logreg",
+    "ordinal": "polr",
+    "nominal": "polyreg",
+}
+_MODEL_KEYS = ("method", "predictors", "exclude", "delta")
+
+
+def check_choices(schema: Schema, settings: Settings) -> None:
+    for kind, name in settings.methods.items():
+        if kind not in method_named(name).kinds:
+            remedy = f"use {DEFAULT_METHODS[kind]}" if kind in DEFAULT_METHODS else "they take no method"
+            raise InputError(f"The method {name} does not suit {kind} columns; {remedy}.")
+    for name, given in settings.columns.items():
+        _check_column(schema[name], given)
+        for other in given.exclude:
+            schema[other]
+        if given.reimpute:
+            condition(given.reimpute, schema, f"reimpute of column {name!r}")
+    for name in settings.visit_order:
+        schema[name]
+        if settings.visit_order.count(name) > 1:
+            raise InputError(f"Column {name!r} is twice in visit_order; list it once.")
+    bind_rules(schema, settings)
+    bind_fit_where(schema, settings)
+
+
+def _check_column(column: Column, given: ColumnSettings) -> None:
+    subject = f"Column {column.name!r}"
+    used = [
+        key for key in (*_MODEL_KEYS, "bounds", "only_where", "derive", "reimpute") if getattr(given, key)
+    ]
+    if used and not column.modelled:
+        raise InputError(
+            f"{subject} is carried through ({column.reason}), so {used[0]} cannot apply; give it another kind."
+        )
+    if given.derive and (clash := [key for key in used if key in _MODEL_KEYS]):
+        raise InputError(f"{subject} is derived, so {clash[0]} cannot apply; remove one of the two.")
+    if given.method and column.kind not in method_named(given.method).kinds:
+        what = f"{column.kind} with {len(column.levels)} levels" if column.categorical else column.kind
+        raise InputError(
+            f"{subject} is {what}, which the method {given.method} does not suit; use {DEFAULT_METHODS[column.kind]}, or set its kind."
+        )
+    if column.categorical and given.bounds:
+        raise InputError(
+            f"{subject} is {column.kind}, but bounds need numbers or dates; remove them, or set its kind."
+        )
+    if column.kind == "nominal" and given.delta:
+        raise InputError(
+            f"{subject} is nominal, so a delta has no direction; remove it, or make the column ordinal."
+        )
+    if given.otherwise is not None and not given.only_where:
+        raise InputError(f"{subject} has an otherwise value but no only_where; say where the column applies.")
+
+
+def named_method(column: Column, settings: Settings) -> str | None:
+    return settings.column(column.name).method or settings.methods.get(column.kind)
+
+
+def condition(text: str, schema: Schema, role: str) -> Expression:
+    expression = Expression.bind(text, schema)
+    if not expression.condition and [schema[name].kind for name in expression.columns] != ["binary"]:
+        raise InputError(f"The {role} must be true or false, but {text!r} is a number; add a comparison.")
+    return expression
+
+
+def bind_fit_where(schema: Schema, settings: Settings) -> Expression | None:
+    if not settings.fit_where:
+        return None
+    expression = condition(settings.fit_where, schema, "setting fit_where")
+    for name in expression.columns:
+        if schema[name].missing or settings.column(name).reimpute:
+            raise InputError(
+                f"Column {name!r} has gaps, so fit_where cannot depend on it; use complete columns."
+            )
+    return expression
+
+
+def bind_rules(schema: Schema, settings: Settings) -> dict[str, Rule]:
+    """A rule for every modelled column, each after its sources."""
+    rules = {column.name: _rule(column, settings.column(column.name), schema) for column in schema.modelled}
+    try:
+        order = list(TopologicalSorter({name: rule.sources for name, rule in rules.items()}).static_order())
+    except CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        raise InputError(
+            f"Columns depend on each other through derive or only_where ({cycle}); break the cycle."
+        ) from None
+    return {name: rules[name] for name in order}
+
+
+def _rule(column: Column, given: ColumnSettings, schema: Schema) -> Rule:
+    derive = Expression.bind(given.derive, schema) if given.derive else None
+    labelled = any(isinstance(level, str) for level in column.levels)
+    if derive and labelled and not (derive.condition and len(column.levels) == 2):
+        raise InputError(
+            f"Column {column.name!r} holds labels, but derive gives numbers; use numbers, or two levels and a condition."
+        )
+    low, high = (_constant(column, bound, schema) for bound in given.bounds or (None, None))
+    if column.name in Rule(low=low, high=high).limits:
+        raise InputError(
+            f"The bounds of column {column.name!r} depend on the column itself; use other columns."
+        )
+    gate = (
+        condition(given.only_where, schema, f"only_where of column {column.name!r}")
+        if given.only_where
+        else None
+    )
+    return Rule(derive, gate, _otherwise(column, given, schema), low, high)
+
+
+def _constant(column: Column, value: object, schema: Schema) -> Expression | None:
+    """A number, an expression or, for a column of dates, an ISO date."""
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else repr(float(value))  # type: ignore[arg-type]
+    is_date = column.dtype.startswith("datetime") and text[:4].isdigit() and text[4:5] == "-"
+    return Expression.bind(f"date({text!r})" if is_date else text, schema)
+
+
+def _otherwise(column: Column, given: ColumnSettings, schema: Schema) -> float:
+    if given.otherwise is None:
+        return np.nan
+    if column.categorical:
+        return float(level_code(column.name, column.levels, given.otherwise))
+    expression = _constant(column, given.otherwise, schema)
+    assert expression is not None
+    if not expression.columns:
+        value = expression.evaluate({}).reshape(1) - column.origin
+        held = float(column.to_working(column.to_stored(value))[0])
+        if np.isclose(held, value[0], rtol=1e-6):
+            return held
+    raise InputError(
+        f"Column {column.name!r} cannot hold the otherwise value {given.otherwise!r}; give one of its own type."
+    )

@@ -1,0 +1,41 @@
+"""Whether imputation took account of a term of an analysis. One that it ignored is biased towards zero."""
+
+from micefleet.design.terms import Term
+from micefleet.sampler.plan import Plan, Step
+
+
+def ignores(plan: Plan, outcome: str, term: Term) -> bool:
+    for name in (outcome, *term.columns):
+        if (step := plan.steps.get(name)) is None:
+            continue
+        if name == outcome:
+            respected = _models(plan, step, term)
+        elif step.compatible and plan.outcome and plan.outcome.name == outcome:
+            respected = _models(plan, plan.outcome, term)
+        else:
+            respected = (term.plain or step.target.method == "forest") and _reads(plan, step, outcome)
+        if not respected:
+            return True
+    return False
+
+
+def _fields(plan: Plan, step: Step) -> list[int]:
+    slots = set(step.slots.tolist())
+    return [
+        number
+        for number, field in enumerate(plan.design.fields)
+        if field.names and plan.design.firsts[number] in slots
+    ]
+
+
+def _reads(plan: Plan, step: Step, name: str) -> bool:
+    # A column that follows the target, or that never varies, has nothing to tell it.
+    needless = name in step.downstream or name not in plan.margins or len(plan.margins[name].support) == 1
+    return needless or any(name in plan.design.fields[number].sources for number in _fields(plan, step))
+
+
+def _models(plan: Plan, step: Step, term: Term) -> bool:
+    if term.plain or step.target.method == "forest":
+        return all(_reads(plan, step, name) for name in term.columns)
+    factors = set(term.label.split(":"))
+    return any(set(plan.design.fields[number].label.split(":")) == factors for number in _fields(plan, step))

@@ -1,0 +1,109 @@
+"""The memory and disk that a run needs, and so where its chains should live."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from micefleet.errors import InputError
+from micefleet.geometry import Geometry
+from micefleet.numerics.matrix import padded
+from micefleet.planning.encoding import expected_width
+from micefleet.schema import Schema
+from micefleet.settings import Settings
+
+# Python with its libraries loaded.
+_BASE_BYTES = 300_000_000
+# Dask pauses a worker at 0.8 of its limit.
+_USABLE_SHARE = 0.7
+# Below this many cells, threads mostly wait for the interpreter.
+_SMALL_TABLE = 300_000
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What each worker has. Where they differ, what the smallest has."""
+
+    workers: int
+    threads: int
+    memory_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    placement: Literal["whole", "spread"]
+    live_chains: int
+    blocks: int
+    #: On each worker.
+    memory_bytes: int
+    scratch_bytes: int
+    store_bytes: int
+    #: The blocks that a worker keeps in memory. Any more go to its disk.
+    resident_blocks: int
+    #: Whether the table is too small to gain from threads.
+    small: bool
+
+
+def cut(schema: Schema, settings: Settings) -> Geometry:
+    row_bytes = 8 * len(schema.columns)
+    return Geometry.of(schema.rows, row_bytes, row_bytes + 4 * expected_width(schema), settings.block_rows)
+
+
+def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: Capacity) -> Footprint:
+    """Raises InputError if the run cannot fit."""
+    columns, rows, blocks, m = schema.modelled, schema.rows, geometry.blocks, settings.m
+    gaps, width = sum(column.missing for column in columns), padded(expected_width(schema))
+    sizes = [np.dtype(column.dtype).itemsize for column in columns]
+    observed = (
+        rows
+        * (8 + sum(size if column.categorical else 8 for column, size in zip(columns, sizes, strict=True)))
+        + 4 * gaps
+    )
+    chain = 4 * rows * width + 8 * gaps
+    # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
+    working = 4 * geometry.stripe_rows * 8 * len(schema.columns) + 2 * chain // blocks + 4 * 8 * width**2
+    overhead = _BASE_BYTES + capacity.threads * working
+    room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
+    if overhead > 0.9 * capacity.memory_bytes:
+        raise InputError(
+            f"A worker needs {readable(overhead / 0.9)} of memory for this table but has {readable(capacity.memory_bytes)}; "
+            "raise the memory limit, or give each worker fewer threads."
+        )
+
+    slots, small = capacity.workers * capacity.threads, rows * width < _SMALL_TABLE
+    per_worker = min(capacity.threads, m)
+    placement = settings.cluster.placement
+    if placement == "auto":
+        placement = (
+            "whole" if blocks == 1 or (m >= slots and observed + per_worker * chain <= room) else "spread"
+        )
+    if placement == "whole":
+        held, live = blocks, min(m, slots)
+        # On one machine an extra live chain keeps every core busy to the end.
+        balanced = -(-m // max(m // slots, 1))
+        if capacity.workers == 1 and observed + balanced * chain <= room:
+            per_worker = live = balanced
+    else:
+        # A second chain works while the first waits for its sums.
+        held = -(-blocks // capacity.workers)
+        per_worker = live = 2 if m > 1 and (observed + 2 * chain) * held / blocks <= room else 1
+    block_bytes = -(-(observed + per_worker * chain) // blocks)
+    resident = max(room, 0) // block_bytes
+    scratch = max(held - resident, 0) * block_bytes
+    if scratch > capacity.scratch_bytes:
+        raise InputError(
+            f"Each worker needs {readable(scratch)} of scratch disk for this table but has {readable(capacity.scratch_bytes)} free; "
+            "add workers, memory or disk."
+        )
+    completed = rows * sum(
+        size * (m if column.missing else 1) for column, size in zip(columns, sizes, strict=True)
+    )
+    store = completed + rows * sum(sizes) + 8 * m * gaps
+    return Footprint(
+        placement, live, blocks, overhead + min(held, resident) * block_bytes, scratch, store, resident, small
+    )
+
+
+def readable(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

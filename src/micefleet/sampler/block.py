@@ -1,0 +1,166 @@
+"""One block of rows: what was observed, which all chains share, and one chain's current values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from micefleet.methods import Cases
+from micefleet.numerics import kernels
+from micefleet.numerics.matrix import Matrix
+from micefleet.sampler.plan import Plan
+
+NO_ROWS = np.empty(0, np.int32)
+_UNTRACKED = np.empty((0, 0))
+
+
+class Space(Protocol):
+    """Where a block's arrays live."""
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray: ...
+
+    def rest(self) -> None:
+        """The arrays are not needed for a while, and may leave memory."""
+
+
+class Memory:
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def rest(self) -> None:
+        pass
+
+
+def keep(space: Space, values: np.ndarray) -> np.ndarray:
+    kept = space.zeros(values.shape, values.dtype)
+    kept[...] = values
+    return kept
+
+
+@dataclass
+class Observed:
+    number: int
+    #: An int64 for each row that keys its random numbers: its place in the input.
+    identities: np.ndarray
+    #: Working values, but for categories integer codes with -1 in gaps.
+    values: dict[str, np.ndarray]
+    #: The rows of each incomplete column's gaps, as int32.
+    gaps: dict[str, np.ndarray]
+    #: The rows that models may learn from, unless all are.
+    fittable: np.ndarray | None
+    space: Space
+
+    @classmethod
+    def of(
+        cls, plan: Plan, number: int, identities: np.ndarray, values: dict[str, np.ndarray], space: Space
+    ) -> "Observed":
+        gaps = {
+            name: keep(space, np.flatnonzero(is_gap(values[name])).astype(np.int32))
+            for name in plan.incomplete
+        }
+        observed = cls(number, identities, values, gaps, None, space)
+        if plan.fit_where or plan.fences:
+            fittable = np.ones(len(identities), bool)
+            if plan.fit_where:
+                fittable &= (
+                    plan.fit_where.evaluate(
+                        {name: as_working(values[name]) for name in plan.fit_where.columns}
+                    )
+                    == 1
+                )
+            for name, (low, high) in plan.fences.items():
+                fittable &= ~((values[name] < low) | (values[name] > high))
+            observed.fittable = keep(space, fittable)
+        return observed
+
+
+def is_gap(values: np.ndarray) -> np.ndarray:
+    return np.isnan(values) if values.dtype.kind == "f" else values < 0
+
+
+def as_working(values: np.ndarray) -> np.ndarray:
+    """A float64 copy, NaN in gaps."""
+    return values.copy() if values.dtype.kind == "f" else np.where(values < 0, np.nan, values)
+
+
+class Current(dict[str, np.ndarray]):
+    """Current working values in some rows of a block, fetched on demand. Set a column to try a change."""
+
+    def __init__(self, block: "Block", rows: np.ndarray | None = None) -> None:
+        self.block, self.rows = block, rows
+
+    def observed(self, name: str) -> np.ndarray:
+        values = self.block.observed.values[name]
+        return as_working(values if self.rows is None else values.take(self.rows))
+
+    def __missing__(self, name: str) -> np.ndarray:
+        values = self[name] = self.observed(name)
+        if (gaps := self.block.observed.gaps.get(name)) is not None:
+            if self.rows is None:
+                values[gaps] = self.block.imputed[name]
+            else:
+                empty = np.flatnonzero(np.isnan(values))
+                values[empty] = self.block.imputed[name][np.searchsorted(gaps, self.rows[empty])]
+        return values
+
+
+class Block:
+    def __init__(self, plan: Plan, observed: Observed, space: Space) -> None:
+        """Gaps start empty. Set `imputed` if there are values to restore, then call `encode`."""
+        self.plan, self.observed, self.space = plan, observed, space
+        #: The current value in each gap.
+        self.imputed = {name: keep(space, np.full(len(rows), np.nan)) for name, rows in observed.gaps.items()}
+        self.x = space.zeros((len(observed.identities), plan.design.width), np.float32)
+
+    def encode(self) -> None:
+        """Build the design from the current values."""
+        design = self.plan.design
+        by_slot = np.zeros(self.x.shape[::-1], np.float32)
+        by_slot[0] = 1
+        for field, first in zip(design.fields, design.firsts, strict=False):
+            by_slot[first : first + len(field.names)] = field.encode(Current(self), self.observed.identities)
+        kernels.transpose(by_slot, self.x)
+
+    def rest(self) -> None:
+        self.observed.space.rest()
+        self.space.rest()
+
+    def cases(self, name: str | None, slots: np.ndarray, *, completed: bool = False) -> Cases:
+        """The rows to learn `name` from: where it is observed or, if `completed`, imputed too."""
+        observed = self.observed
+        usable = np.ones(len(self.x), bool) if observed.fittable is None else observed.fittable.copy()
+        column = NO_ROWS
+        if name is not None:
+            column = observed.values[name]
+            if completed:
+                values = Current(self)[name]
+                usable &= ~np.isnan(values)
+                column = np.nan_to_num(values).astype(column.dtype, copy=False)
+            else:
+                usable[observed.gaps.get(name, NO_ROWS)] = False
+            if gate := self.plan.rules[name].gate:
+                usable &= gate.evaluate(Current(self)) == 1
+        return Cases(Matrix.select(self.x, kernels.true_rows(usable), slots), column)
+
+    def gap_cases(self, name: str, slots: np.ndarray) -> Cases:
+        """The rows that `cases` leaves out only because `name` is missing there."""
+        rows, fittable = self.observed.gaps.get(name, NO_ROWS), self.observed.fittable
+        return Cases(
+            Matrix.select(self.x, rows if fittable is None else rows[fittable[rows]], slots), NO_ROWS
+        )
+
+    def write(self, fields: Iterable[int], current: Current, *, track: bool) -> np.ndarray | None:
+        """Rewrite design fields in the rows of `current`. If tracking, return `kernels.replace`'s change."""
+        design, rows, fittable = self.plan.design, current.rows, self.observed.fittable
+        assert rows is not None
+        identities, changes = self.observed.identities.take(rows), [np.empty((0, design.width))]
+        for number in fields:
+            cells, first = design.fields[number].encode(current, identities), design.firsts[number]
+            changes.append(np.zeros((len(cells), design.width)) if track else _UNTRACKED)
+            if fittable is None:
+                kernels.replace(self.x, rows, first, cells, changes[-1])
+            else:
+                for chosen, change in ((fittable[rows], changes[-1]), (~fittable[rows], _UNTRACKED)):
+                    kernels.replace(self.x, rows[chosen], first, cells.compress(chosen, axis=1), change)
+        return np.concatenate(changes) if track else None

@@ -1,0 +1,154 @@
+"""One chain: for each column in turn, fit, draw parameters, and draw its gaps."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from micefleet.design.fields import Design
+from micefleet.methods import Cases, Draw, Record, Target, method_named
+from micefleet.methods.base import Summary
+from micefleet.numerics.noise import derive_key, generator
+from micefleet.sampler.log import AuditLog
+from micefleet.sampler.plan import Plan, Step
+from micefleet.sampler.shard import Fill, Filled, Query
+
+# Subtraction that leaves less than this share of a sum of squares has lost too many digits.
+_CANCELLATION = 1e-6
+
+
+class Blocks(Protocol):
+    """All of one chain's blocks, wherever they are."""
+
+    def step(self, fill: Fill | None, query: Query | None) -> tuple[Filled | None, Any]:
+        """`Shard.step`, summed over every block."""
+
+
+class Chain:
+    def __init__(self, plan: Plan, number: int, blocks: Blocks, saved: Record | None = None) -> None:
+        self.plan, self.number, self.blocks = plan, number, blocks
+        #: Sweeps finished. The start counts as sweep 0, and comes after -1.
+        self.sweeps: int = saved["sweeps"] if saved else -1
+        self.log = AuditLog(saved["log"] if saved else None)
+        #: The last model of each column.
+        self.draws = {name: Draw(**draw) for name, draw in saved["draws"].items()} if saved else {}
+        self._memories: dict[str, Record] = saved["memories"] if saved else {}
+        #: Of the whole design, and the most that its diagonal has been.
+        self._cross: np.ndarray | None = saved["cross"] if saved else None
+        self._peak: np.ndarray | None = saved["peak"] if saved else None
+        # A fill waits for the next query, so that the two share a pass over the blocks.
+        self._pending: tuple[Fill, int, float] | None = None
+
+    def to_record(self) -> Record:
+        """With the imputed cells, all that the next sweep depends on."""
+        return {
+            "sweeps": self.sweeps,
+            "log": self.log.to_record(),
+            "draws": {name: vars(draw) for name, draw in self.draws.items()},
+            "memories": self._memories,
+            "cross": self._cross,
+            "peak": self._peak,
+        }
+
+    def sweep(self) -> None:
+        sweep = self.sweeps + 1
+        for name in self.plan.steps if sweep else self.plan.start_order:
+            self.update(self.plan.steps[name], sweep)
+        self.flush()
+        self.sweeps = sweep
+
+    def update(self, step: Step, sweep: int) -> None:
+        began = time.perf_counter()
+        fill = self.fit(step, sweep)
+        self.flush()
+        self.draws[step.name] = fill.draw
+        self._pending = fill, sweep, time.perf_counter() - began
+
+    def fit(self, step: Step, sweep: int) -> Fill:
+        """Draw a model from the current values, and return the order to fill from it."""
+        identity = (self.plan.seed, self.number, sweep, self.plan.schema.positions[step.name])
+        rng, compatible, outcome = generator(*identity, "parameters"), step.compatible and sweep > 0, None
+        if compatible and self.plan.outcome:
+            outcome = self._draw(self.plan.outcome, "analysis", rng, sweep, completed=True)
+            if outcome.method != self.plan.outcome.target.method:
+                outcome = None
+        draw = self._draw(step, f"column {step.name}", rng, sweep, completed=compatible)
+        return Fill(step.name, draw, derive_key(*identity), outcome, compatible)
+
+    def _draw(self, step: Step, owner: str, rng: np.random.Generator, sweep: int, completed: bool) -> Draw:
+        slots = step.slots if sweep else step.start_slots
+        memory = self._memories.setdefault(owner, {}) if sweep else {}
+        training = _Training(self, step.target, self.plan.design, slots, rng, memory, sweep == 0, completed)
+        return method_named(step.target.method).fit(training)
+
+    def flush(self) -> None:
+        if self._pending:
+            self.ask(None)
+
+    def ask(self, query: Query | None) -> Any:
+        pending, self._pending = self._pending, None
+        filled, answer = self.blocks.step(pending[0] if pending else None, query)
+        if pending and filled:
+            fill, sweep, seconds = pending
+            step = self.plan.steps[fill.name]
+            self.log.add(sweep, step.target, self.plan.design, fill.draw, filled, seconds)
+            if self._cross is not None and self._peak is not None and filled.change is not None:
+                changed = self.plan.design.slots(step.fields)[1:]
+                self._cross[changed] += filled.change
+                self._cross[:, changed] += filled.change.T
+                np.maximum(self._peak, self._cross.diagonal(), out=self._peak)
+        return answer
+
+    def cross_products(self, name: str, slots: np.ndarray, completed: bool) -> np.ndarray:
+        """Over the rows to learn `name` from: where it pays, the whole table's less those of its gaps."""
+        margin = self.plan.margins[name]
+        if not self.plan.rules[name].gate and (completed or margin.missing <= margin.observed):
+            if self._cross is None:
+                self._cross = self.ask(Query(None, np.arange(self.plan.design.width), _gram))
+                self._peak = self._cross.diagonal().copy()
+            gaps = self.flush() if completed else self.ask(Query(name, slots, _gram, gaps=True))
+            assert self._cross is not None and self._peak is not None
+            cross = self._cross.take(slots, axis=0).take(slots, axis=1) - (0 if gaps is None else gaps)
+            left, peak = cross.diagonal(), self._peak[slots]
+            if ((left >= _CANCELLATION * peak) | (left == 0) & (peak < 2**53)).all():
+                return cross
+        return self.ask(Query(name, slots, _gram, completed))
+
+
+def _gram(cases: Cases) -> np.ndarray:
+    return cases.matrix.gram()
+
+
+def _level_counts(levels: int, cases: Cases) -> np.ndarray:
+    return np.bincount(cases.y, minlength=levels)
+
+
+@dataclass(frozen=True)
+class _Training:
+    chain: Chain
+    target: Target
+    design: Design
+    slots: np.ndarray
+    rng: np.random.Generator
+    memory: Record
+    starting: bool
+    completed: bool
+
+    def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
+        return self.chain.ask(
+            Query(self.target.column.name, self.slots, summarise, self.completed, share=share)
+        )
+
+    def cross_products(self) -> np.ndarray:
+        return self.chain.cross_products(
+            self.target.column.name, np.append(self.slots, self.target.slot), self.completed
+        )
+
+    def level_counts(self) -> np.ndarray:
+        plan, column = self.chain.plan, self.target.column
+        if self.completed or plan.fit_where or plan.fences or plan.rules[column.name].gate:
+            return self.total(partial(_level_counts, len(column.levels)))
+        return self.target.margin.counts

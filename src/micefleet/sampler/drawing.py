@@ -1,0 +1,184 @@
+"""Draw values for one block's gaps from a model, within the column's rules."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from micefleet.methods import Draw, Recipients, Record, method_named
+from micefleet.numerics.matching import snap
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.noise import Noise, pick_levels
+from micefleet.sampler import rules
+from micefleet.sampler.block import Block, Current
+from micefleet.sampler.plan import Step
+
+# Candidates for each cell in successive rounds of rejection sampling.
+_ROUNDS = (1, 2, 6, 32, 256)
+_LAST_RESORTS = 64
+# A compatible draw reweights the donors, so it needs a fair picture of their spread.
+_COMPATIBLE_DONORS = 64
+_CANDIDATE_BYTES = 1 << 25
+
+
+@dataclass
+class Drawing:
+    block: Block
+    step: Step
+    draw: Draw
+    pool: Record
+    #: The drawn model of the declared analysis, if draws must be compatible with it.
+    outcome: Draw | None = None
+    tally: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.plan, self.target, self.method = (
+            self.block.plan,
+            self.step.target,
+            method_named(self.draw.method),
+        )
+        self.shift = 0.0 if self.method.applies_delta or self.target.column.categorical else self.target.delta
+        column, lowest = self.target.column, self.target.margin.quantiles[:1]
+        free = self.method.extrapolates or self.shift
+        #: Counts and unsigned integers have a lower bound without being told.
+        self.floor = (
+            -column.origin
+            if free and (column.kind == "count" or column.dtype[0] == "u") and lowest + column.origin >= 0
+            else None
+        )
+        self.bounded = self.plan.rules[self.step.name].bounded or self.floor is not None
+        self.restricted = bool(self.bounded or self.step.guards or self.outcome)
+
+    def values(self, rows: np.ndarray, noise: Noise) -> np.ndarray:
+        recipients = self._recipients(rows, noise, 0, self.tally)
+        chances = self.method.probabilities(recipients, self.draw, self.pool)
+        if chances is not None:
+            if self.restricted:
+                chances = self._reweighted(chances, rows)
+            return pick_levels(chances, noise.uniform()).astype(np.float64)
+        values = self._propose(recipients)
+        if self.restricted:
+            self._reject_and_redraw(values, rows, noise)
+        if self.step.downstream:
+            values = rules.deduce(self.plan, self.step, Current(self.block, rows), values)
+        return values
+
+    def _recipients(self, rows: np.ndarray, noise: Noise, reach: int, tally: Counter[str]) -> Recipients:
+        limits = None
+        if self.bounded and self.method.extrapolates:
+            # Widened by half a step, so that rounding gives the end values their full share.
+            low, high = self._bounds(rows)
+            half = rules.grid(self.target.column) / 2
+            limits = (low - half - self.shift, high + half - self.shift)
+        matrix = Matrix.select(self.block.x, rows, self.draw.slots)
+        return Recipients(
+            self.target, matrix, noise, tally, limits, _COMPATIBLE_DONORS if self.outcome else reach
+        )
+
+    def _bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least and greatest legal values."""
+        low, high = rules.bounds(self.plan, self.step.name, Current(self.block, rows))
+        if self.floor is not None:
+            low = np.maximum(low, self.floor)
+        if spacing := rules.grid(self.target.column):
+            low, high = np.ceil(low / spacing - 1e-9) * spacing, np.floor(high / spacing + 1e-9) * spacing
+            return low - 1e-9 * spacing, high + 1e-9 * spacing
+        return low, high
+
+    def _propose(self, recipients: Recipients) -> np.ndarray:
+        values, column = self.method.fill(recipients, self.draw, self.pool), self.target.column
+        if self.shift and (spacing := rules.grid(column)):
+            # Rounded at random, so that a shift smaller than a step still moves the mean.
+            values = values + np.floor(self.shift / spacing + recipients.noise.uniform()) * spacing
+        elif self.shift:
+            values = values + self.shift
+        return rules.legalise(column, values) if self.method.extrapolates or self.shift else values
+
+    def _log_acceptance(self, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        allowed = np.ones(len(rows), bool)
+        if self.bounded:
+            low, high = self._bounds(rows)
+            allowed = (low <= candidates) & (candidates <= high)
+        trial = Current(self.block, rows)
+        trial[self.step.name] = candidates
+        if self.step.guards or self.outcome:
+            rules.propagate(self.plan, self.step.downstream, trial)
+            allowed &= rules.obeys_guards(self.plan, self.step, trial)
+        return np.where(allowed, self._log_likelihood(trial) if self.outcome else 0.0, -np.inf)
+
+    def _log_likelihood(self, trial: Current) -> np.ndarray:
+        design, analysis, rows = self.plan.design, self.plan.outcome, trial.rows
+        assert analysis and self.outcome and rows is not None
+        x, identities = self.block.x.take(rows, axis=0), self.block.observed.identities.take(rows)
+        for number in self.step.fields:
+            x[:, design.firsts[number] : design.firsts[number + 1]] = (
+                design.fields[number].encode(trial, identities).T
+            )
+        matrix, y = Matrix(x, np.arange(len(rows), dtype=np.int32), self.outcome.slots), trial[analysis.name]
+        likelihood = method_named(self.outcome.method).log_likelihood(
+            matrix, y, analysis.target, self.outcome
+        )
+        return np.where(np.isnan(y), 0.0, likelihood)
+
+    def _reweighted(self, chances: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Exact conditional probabilities. A level with no chance is drawn only if the rules leave no other."""
+        logs = np.array(
+            [self._log_acceptance(rows, np.full(len(rows), float(code))) for code in range(len(chances))]
+        )
+        logs[self.target.margin.counts[: len(logs)] == 0] = -np.inf
+        stuck = np.isinf(logs).all(axis=0)
+        self._count_unmet(stuck)
+        logs[:, stuck] = 0
+        return (chances + 1e-200) * np.exp(logs - logs.max(axis=0))
+
+    def _reject_and_redraw(self, values: np.ndarray, rows: np.ndarray, noise: Noise) -> None:
+        """Replace rejected `values`, trying ever more candidates at once for the cells that remain."""
+        pending = np.flatnonzero(np.log(noise.uniform()) >= self._log_acceptance(rows, values))
+        for number, tries in enumerate((*_ROUNDS, _LAST_RESORTS)):
+            batch = max(1, _CANDIDATE_BYTES // (tries * self.block.x.strides[0]))
+            left = [pending[:0]]
+            for first in range(0, len(pending), batch):
+                cells = pending[first : first + batch]
+                left.append(
+                    cells[~self._retry(values, cells, rows, noise.branch(number, cells), number, tries)]
+                )
+            pending = np.concatenate(left)
+        self._count_unmet(pending >= 0)
+
+    def _retry(
+        self, values: np.ndarray, cells: np.ndarray, rows: np.ndarray, noise: Noise, number: int, tries: int
+    ) -> np.ndarray:
+        """Give each cell its first accepted candidate, and say which had one."""
+        repeated = rows[cells].repeat(tries)
+        noise = Noise(noise.key, (noise.identities[:, None] * tries + np.arange(tries)).ravel())
+        if number < len(_ROUNDS):
+            candidates = self._propose(self._recipients(repeated, noise, 10 * tries, Counter()))
+        else:
+            candidates = self._last_resorts(repeated, noise, tries)
+        logs, uniforms = self._log_acceptance(repeated, candidates), noise.uniform()
+        if number < len(_ROUNDS) - 1:
+            merit = np.where(np.log(uniforms) < logs, 0.0, -np.inf).reshape(-1, tries)
+        else:
+            # Few cells get this far. They choose among their candidates in proportion to the likelihood.
+            merit = (logs - np.log(-np.log(uniforms))).reshape(-1, tries)
+        found = merit.max(axis=1) > -np.inf
+        chosen = candidates.reshape(-1, tries)[np.arange(len(cells)), merit.argmax(axis=1)]
+        settled = found | (number == len(_ROUNDS) and self.bounded)
+        values[cells[settled]] = chosen[settled]
+        return found
+
+    def _last_resorts(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
+        """Values spread over the bounds: observed ones where any lie within them."""
+        support = self.target.margin.support
+        low, high = self._bounds(rows)
+        start = np.where(np.isfinite(low), low, np.minimum(support[0], high - self.target.scale))
+        stop = np.where(np.isfinite(high), high, np.maximum(support[-1], low + self.target.scale))
+        place = (np.arange(len(rows)) % tries + noise.uniform()) / tries
+        spread = start + place * (stop - start)
+        observed = snap(spread, support)
+        usable = (low <= observed) & (observed <= high) | self.target.column.categorical
+        return np.where(usable, observed, rules.legalise(self.target.column, spread))
+
+    def _count_unmet(self, unmet: np.ndarray) -> None:
+        if count := int(np.count_nonzero(unmet)):
+            self.tally["rules_unmet"] += count

@@ -1,0 +1,119 @@
+"""Everything that a chain needs to know, fixed before the first sweep."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from micefleet.design.expressions import Expression
+from micefleet.design.fields import Design
+from micefleet.methods import Target, method_named
+from micefleet.schema import Margin, Schema
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a column's imputed values must obey."""
+
+    derive: Expression | None = None
+    gate: Expression | None = None
+    #: The working value of gaps outside the gate.
+    otherwise: float = np.nan
+    low: Expression | None = None
+    high: Expression | None = None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The columns whose change rewrites this one."""
+        return _columns(self.derive, self.gate)
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        """The columns that the bounds read."""
+        return _columns(self.low, self.high)
+
+    @property
+    def bounded(self) -> bool:
+        return bool(self.low or self.high)
+
+
+def _columns(*expressions: Expression | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for each in expressions if each for name in each.columns))
+
+
+@dataclass(frozen=True)
+class Step:
+    """The update of one column."""
+
+    target: Target
+    #: The intercept and the predictors.
+    slots: np.ndarray
+    #: Those of `slots` that have values by this column's turn in the start.
+    start_slots: np.ndarray
+    #: Derived and gated columns that follow this one, sources first.
+    downstream: tuple[str, ...] = ()
+    #: The design fields that an update rewrites.
+    fields: tuple[int, ...] = ()
+    #: Other columns whose rules a draw could break.
+    guards: tuple[str, ...] = ()
+    #: Whether draws are accepted by the likelihood of the declared analysis.
+    compatible: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.target.column.name
+
+
+@dataclass(frozen=True)
+class Plan:
+    schema: Schema
+    margins: dict[str, Margin]
+    design: Design
+    #: For every modelled column, each after its sources.
+    rules: dict[str, Rule]
+    #: In visit order.
+    steps: dict[str, Step]
+    start_order: tuple[str, ...]
+    seed: int
+    blocks: int
+    #: The model of the declared analysis.
+    outcome: Step | None = None
+    fit_where: Expression | None = None
+    #: Rows with an observed value outside these limits are imputed, but no model learns from them.
+    fences: dict[str, tuple[float, float]] = field(default_factory=dict)
+    #: What the user should know about a column's treatment.
+    notes: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def incomplete(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.schema.modelled if self.margins[column.name].missing)
+
+    @cached_property
+    def keeps_cross_products(self) -> bool:
+        steps = [*self.steps.values(), *filter(None, [self.outcome])]
+        return any(method_named(step.target.method).linear for step in steps)
+
+    @property
+    def exact_in_one_sweep(self) -> bool:
+        """Whether no model reads an imputed cell, so that more sweeps could add nothing."""
+        changing = np.zeros(self.design.width, bool)
+        for step in self.steps.values():
+            changing[self.design.slots(step.fields)[1:]] = True
+        return not any(
+            step.compatible or step.guards or step.downstream or changing[step.slots].any()
+            for step in self.steps.values()
+        )
+
+    def describe(self) -> list[dict[str, object]]:
+        """A row for each column: its kind, gaps, method and any note."""
+        rows: list[dict[str, object]] = []
+        for column in self.schema.columns:
+            name = column.name
+            derived = name in self.incomplete and self.rules[name].derive
+            method = self.steps[name].target.method if name in self.steps else "derive" if derived else ""
+            missing = self.margins[name].missing if column.modelled else column.missing
+            note = self.notes.get(name, column.reason)
+            rows.append(
+                {"column": name, "kind": column.kind, "missing": missing, "method": method, "note": note}
+            )
+        return rows

@@ -1,0 +1,198 @@
+"""A run of one chain's blocks, held in one place. Every placement does its work through `Shard.step`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from micefleet.methods import Cases, Draw, Record, method_named
+from micefleet.numerics.noise import Noise, derive_key
+from micefleet.numerics.sums import Subtree, merge_subtrees
+from micefleet.sampler import rules
+from micefleet.sampler.block import Block, Current
+from micefleet.sampler.drawing import Drawing
+from micefleet.sampler.plan import Plan, Step
+
+#: Donors come from the shortest run of blocks expected to hold this many.
+POOL_ROWS = 32_000
+#: The audit log gives shares for categories with at most this many levels.
+MOST_SHARES = 64
+Donations = dict[int, tuple[np.ndarray, ...]]
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request for a sum over the rows that a column's model learns from."""
+
+    name: str | None
+    slots: np.ndarray
+    summarise: Callable[[Cases], Any]
+    #: Learn from imputed cells too.
+    completed: bool = False
+    #: Sum over the column's gaps instead.
+    gaps: bool = False
+    share: float = 1.0
+
+    def answer(self, block: Block) -> Any:
+        # Each block is a fair sample of the table, and so is every so many of its rows.
+        wanted = self.share * block.plan.blocks
+        if block.observed.number >= wanted:
+            return None
+        if self.gaps and self.name is not None:
+            return self.summarise(block.gap_cases(self.name, self.slots))
+        cases = block.cases(self.name, self.slots, completed=self.completed)
+        if (part := wanted - block.observed.number) < 1:
+            cases = cases.subset(
+                np.arange(0, len(cases.matrix), 1 / part).astype(np.intp).clip(max=len(cases.matrix) - 1)
+            )
+        return self.summarise(cases)
+
+
+@dataclass(frozen=True)
+class Fill:
+    """An order to redraw a column's gaps."""
+
+    name: str
+    draw: Draw
+    key: int
+    #: The drawn model of the declared analysis, for a compatible draw.
+    outcome: Draw | None = None
+    #: Whether the model learnt from imputed cells too.
+    completed: bool = False
+    #: By block, the donors of groups that span several shards.
+    donations: Donations = field(default_factory=dict)
+
+    def groups(self, blocks: int) -> list[range]:
+        """The runs of blocks that share their donors."""
+        count = blocks
+        if method_named(self.draw.method).uses_donors:
+            count = max(1, blocks // -(-POOL_ROWS * blocks // max(self.draw.rows, 1)))
+        return even_ranges(blocks, count)
+
+
+def even_ranges(total: int, count: int) -> list[range]:
+    return [range(*ends) for ends in pairwise(total * part // count for part in range(count + 1))]
+
+
+@dataclass(frozen=True)
+class Extremes:
+    low: float
+    high: float
+
+    def __add__(self, other: "Extremes") -> "Extremes":
+        return Extremes(min(self.low, other.low), max(self.high, other.high))
+
+
+class Filled(NamedTuple):
+    """Sums over the values that a fill drew."""
+
+    cells: int
+    #: Of the standardised values.
+    total: float
+    squares: float
+    extremes: Extremes
+    level_counts: np.ndarray | None
+    checksum: int
+    tally: Counter[str]
+    #: To the cross-products, in the rows of the rewritten slots.
+    change: np.ndarray | None
+
+
+class Shard:
+    def __init__(self, plan: Plan, blocks: Sequence[Block], check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called before each block, and may raise to stop the work."""
+        self.plan, self.check = plan, check
+        self.blocks = {block.observed.number: block for block in blocks}
+
+    def step(self, fill: Fill | None, query: Query | None) -> list[Subtree]:
+        """Fill, then answer, a block at a time while it is in cache. Each sum is a pair: filled, answer."""
+        return merge_subtrees(self._leaves(fill, query))
+
+    def _leaves(self, fill: Fill | None, query: Query | None) -> Iterator[Subtree]:
+        for group in fill.groups(self.plan.blocks) if fill else [range(self.plan.blocks)]:
+            own = [self.blocks[number] for number in group if number in self.blocks]
+            pool = self.pool(fill, group) if fill and own else {}
+            for block in own:
+                self.check()
+                filled = fill_block(block, fill, pool, track=self.plan.keeps_cross_products) if fill else None
+                yield block.observed.number, 1, (filled, query.answer(block) if query else None)
+                block.rest()
+
+    def donations(self, fill: Fill, numbers: Sequence[int]) -> Donations:
+        method, given = method_named(fill.draw.method), {}
+        for number in numbers:
+            if block := self.blocks.get(number):
+                cases = block.cases(fill.name, fill.draw.slots, completed=fill.completed)
+                given[number] = method.donate(cases, fill.draw, derive_key(fill.key, "donors", number))
+                if len(numbers) > 1:
+                    block.rest()
+        return given
+
+    def pool(self, fill: Fill, group: range) -> Record:
+        method = method_named(fill.draw.method)
+        if not method.uses_donors:
+            return {}
+        given = fill.donations if group[0] in fill.donations else self.donations(fill, group)
+        joined = given[group[0]]
+        if len(group) > 1:
+            joined = tuple(map(np.concatenate, zip(*(given[number] for number in group), strict=True)))
+        target = self.plan.steps[fill.name].target
+        return method.pool(joined, target, fill.draw, derive_key(fill.key, "pool", group[0]))
+
+
+def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled:
+    """Redraw a column's gaps, and bring the columns that follow it and the design up to date."""
+    plan, step, rows = block.plan, block.plan.steps[fill.name], block.observed.gaps[fill.name]
+    noise, current = Noise(fill.key, block.observed.identities.take(rows)), Current(block, rows)
+    drawing = Drawing(block, step, fill.draw, pool, fill.outcome)
+    if (applies := rules.is_open(plan, fill.name, current)) is None:
+        drawn = current[fill.name] = drawing.values(rows, noise)
+    else:
+        current[fill.name] = np.full(len(rows), plan.rules[fill.name].otherwise)
+        drawn = current[fill.name][applies] = drawing.values(rows[applies], noise.branch("open", applies))
+    if step.downstream:
+        rules.propagate(plan, step.downstream, current, noise.branch("opened"))
+    block.imputed[fill.name][:] = current[fill.name]
+    save(step.downstream, current)
+    return _summary(
+        step, drawn, block.observed.number, drawing.tally, block.write(step.fields, current, track=track)
+    )
+
+
+def save(names: Sequence[str], current: Current) -> None:
+    """Make the values set in `current` the block's own, in the gaps of these columns."""
+    for name in names:
+        if (gaps := current.block.observed.gaps.get(name)) is not None:
+            empty = np.flatnonzero(np.isnan(current.observed(name)))
+            places = slice(None) if current.rows is None else np.searchsorted(gaps, current.rows[empty])
+            current.block.imputed[name][places] = current[name][empty]
+
+
+def settle(block: Block) -> None:
+    """Before the start, fill the derived and gated cells that the observed values already decide."""
+    names = [name for name, rule in block.plan.rules.items() if rule.derive or rule.gate]
+    current = Current(block)
+    rules.propagate(block.plan, names, current)
+    save(names, current)
+
+
+def _summary(
+    step: Step, drawn: np.ndarray, number: int, tally: Counter[str], change: np.ndarray | None
+) -> Filled:
+    standard, levels = (drawn - step.target.centre) / step.target.scale, len(step.target.column.levels)
+    return Filled(
+        cells=len(drawn),
+        total=float(standard.sum()),
+        squares=float(standard @ standard),
+        extremes=Extremes(float(drawn.min(initial=np.inf)), float(drawn.max(initial=-np.inf))),
+        level_counts=np.bincount(drawn.astype(np.intp), minlength=levels)
+        if 0 < levels <= MOST_SHARES
+        else None,
+        checksum=xxhash.xxh3_64_intdigest(drawn.data, number),
+        tally=tally,
+        change=change,
+    )

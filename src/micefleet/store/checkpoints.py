@@ -1,0 +1,134 @@
+"""A chain's state after a sweep.
+
+The imputed cells go in parts, each for a run of blocks and written by whoever holds them. A part is an
+index of offsets, then a sealed piece for each stripe and block. The chain's own record is written last,
+and makes the checkpoint count.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from micefleet.geometry import Geometry
+from micefleet.locations import Location
+from micefleet.methods import Record
+from micefleet.sampler.block import Block
+from micefleet.store.records import damaged, fetch, load_record, overlapped, save_record, seal, unseal
+
+#: The first block of a part, and the block after its last.
+Part = tuple[int, int]
+_PART_BYTES = 48 << 20
+_COMMITTED = re.compile(r"state/chains/(\d+)/(\d+)/chain")
+
+
+def saved_sweeps(store: Location, chain: int | None = None) -> dict[int, int]:
+    """The latest checkpoint of each chain that has one."""
+    entries = store.entries("state/chains" if chain is None else f"state/chains/{chain}")
+    return {int(match[1]): int(match[2]) for entry in entries if (match := _COMMITTED.fullmatch(entry.key))}
+
+
+def forget(store: Location, chain: int, before: int) -> None:
+    keys = [
+        entry.key for entry in store.entries(f"state/chains/{chain}") if int(entry.key.split("/")[3]) < before
+    ]
+    # Records go first, so that a checkpoint that counts always has its parts.
+    store.delete(sorted(keys, key=lambda key: not key.endswith("chain")))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    store: Location
+    geometry: Geometry
+    chain: int
+    sweep: int
+
+    def _key(self, part: Part | None = None) -> str:
+        return f"state/chains/{self.chain}/{self.sweep:05}/" + (
+            f"cells-{part[0]}-{part[1]}" if part else "chain"
+        )
+
+    def commit(self, record: Record) -> None:
+        save_record(self.store, self._key(), record)
+        forget(self.store, self.chain, self.sweep)
+
+    def record(self) -> Record:
+        return load_record(self.store, self._key())
+
+    def write_cells(self, blocks: Sequence[Block]) -> list[Part]:
+        size = sum(cells.nbytes for cells in blocks[0].imputed.values())
+        limit = max(_PART_BYTES, self.geometry.stripes << 18)
+        count = max(1, limit // max(size, 1))
+        return [self._write_part(blocks[first : first + count]) for first in range(0, len(blocks), count)]
+
+    def _cuts(self, block: Block) -> np.ndarray:
+        """Shape (incomplete columns, stripes + 1): where each stripe begins among a column's gaps."""
+        rounds = (np.arange(self.geometry.stripes + 1) * self.geometry.rounds).astype(np.int32)
+        return np.array(
+            [rows.searchsorted(rounds) for rows in block.observed.gaps.values()], np.intp
+        ).reshape(-1, len(rounds))
+
+    def _write_part(self, blocks: Sequence[Block]) -> Part:
+        part = blocks[0].observed.number, blocks[-1].observed.number + 1
+        cuts = [self._cuts(block) for block in blocks]
+        # In words of 8 bytes: the cells, and one for the seal.
+        sizes = np.array([np.diff(cut).sum(axis=0) + 1 for cut in cuts]).T.ravel()
+        offsets = np.concatenate([[0], sizes.cumsum()]) + len(sizes) + 1
+        words = np.empty(offsets[-1])
+        words[: len(offsets)].view(np.int64)[:] = 8 * offsets
+        for place, (block, cut) in enumerate(zip(blocks, cuts, strict=True)):
+            for stripe in range(self.geometry.stripes):
+                start, stop = offsets[stripe * len(blocks) + place :][:2]
+                ends = zip(block.imputed.values(), *cut[:, stripe : stripe + 2].T.tolist(), strict=True)
+                np.concatenate(
+                    [words[:0], *(cells[first:last] for cells, first, last in ends)],
+                    out=words[start : stop - 1],
+                )
+                seal(words[start:stop].view(np.uint8), stripe * self.geometry.blocks + block.observed.number)
+            block.rest()
+        self.store.put(self._key(part), words.view(np.uint8).data)
+        return part
+
+    def _pieces(self, part: Part, stripes: range) -> list[np.ndarray]:
+        """By stripe, then block: the cells of all incomplete columns, end to end."""
+        key, width = self._key(part), part[1] - part[0]
+        offsets = np.frombuffer(
+            fetch(self.store, key, 8 * width * stripes.start, 8 * (width * stripes.stop + 1)), np.int64
+        )
+        if offsets[0] < 0 or (np.diff(offsets) <= 0).any():
+            raise damaged(self.store, key, "has a broken index")
+        content, ends = (
+            fetch(self.store, key, int(offsets[0]), int(offsets[-1])),
+            (offsets - offsets[0]).tolist(),
+        )
+        places = [stripe * self.geometry.blocks + block for stripe in stripes for block in range(*part)]
+        return [
+            np.frombuffer(unseal(content[ends[at] : ends[at + 1]], self.store, key, place))
+            for at, place in enumerate(places)
+        ]
+
+    def read_cells(self, parts: Sequence[Part], blocks: Sequence[Block]) -> None:
+        """Restore the imputed cells of these blocks."""
+        for part in parts:
+            own = [block for block in blocks if part[0] <= block.observed.number < part[1]]
+            pieces = self._pieces(part, range(self.geometry.stripes)) if own else []
+            for block in own:
+                cuts = self._cuts(block)
+                for stripe, piece in enumerate(pieces[block.observed.number - part[0] :: part[1] - part[0]]):
+                    taken = 0
+                    for cells, first, last in zip(
+                        block.imputed.values(), *cuts[:, stripe : stripe + 2].T.tolist(), strict=True
+                    ):
+                        cells[first:last] = piece[taken : (taken := taken + last - first)]
+                block.rest()
+
+    def stripe_cells(self, parts: Sequence[Part], stripe: int, counts: np.ndarray) -> Iterator[np.ndarray]:
+        """Each incomplete column's cells in a stripe, block after block. `counts` has shape (columns, blocks)."""
+        read = overlapped(self.store, lambda part: self._pieces(part, range(stripe, stripe + 1)), parts)
+        pieces = [piece for part in read for piece in part]
+        stops = counts.cumsum(axis=0)
+        for firsts, lasts in zip((stops - counts).tolist(), stops.tolist(), strict=True):
+            yield np.concatenate(
+                [piece[first:last] for piece, first, last in zip(pieces, firsts, lasts, strict=True)]
+            )
