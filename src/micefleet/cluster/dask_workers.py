@@ -81,7 +81,8 @@ class DaskWorkers:
         for unseen in self._on_each(_unseen, paths) if paths else ():
             if unseen:
                 raise InputError(
-                    f"The Dask workers cannot see the local path {unseen[0]}; use object storage, or a disk that all of them mount."
+                    f"The Dask workers cannot see the local path {unseen[0]}; "
+                    "use object storage, or a disk that all of them mount."
                 )
 
     def is_loss(self, error: BaseException) -> bool:

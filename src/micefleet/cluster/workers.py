@@ -52,7 +52,8 @@ def connect(cluster: Cluster, client: Any = None) -> Iterator[Workers]:
     local = cluster.workers or cluster.memory_limit
     if cluster.scheduler and local:
         raise InputError(
-            "workers and memory_limit start a cluster here, but a scheduler is named too; give one or the other."
+            "workers and memory_limit start a cluster here, but a scheduler is named too; "
+            "give one or the other."
         )
     if client is None and not (cluster.scheduler or local):
         client = current_client()

@@ -14,7 +14,7 @@ from numba.extending import intrinsic, models, register_model
 
 LANES = 8
 _INT32 = ir.IntType(32)
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -27,6 +27,11 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inlined(function: Callable[..., Any]) -> Any:
     return njit(function, inline="always", **_OPTIONS)
+
+
+def _operation(definition: Callable[..., Any]) -> Any:
+    """Callers leave out the definition's first argument, which is numba's typing context."""
+    return intrinsic(definition)
 
 
 class _Vector(types.Type):
@@ -53,7 +58,7 @@ def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
 
 
-@intrinsic
+@_operation
 def load(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, signature, args), align=4)
@@ -61,7 +66,7 @@ def load(_: Any, array: Any, offset: Any) -> Any:
     return _Vector(array.dtype)(array, offset), emit
 
 
-@intrinsic
+@_operation
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args), align=4)
@@ -69,7 +74,7 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, offset, _Vector(array.dtype)), emit
 
 
-@intrinsic
+@_operation
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Ask for a cache line early. Any offset is safe."""
 
@@ -82,7 +87,7 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     return types.void(array, offset), emit
 
 
-@intrinsic
+@_operation
 def splat(_: Any, value: Any) -> Any:
     """A number in every lane."""
 
@@ -93,7 +98,7 @@ def splat(_: Any, value: Any) -> Any:
     return _Vector(value)(value), emit
 
 
-@intrinsic
+@_operation
 def widen(_: Any, vector: Any) -> Any:
     """The lanes as float64."""
 
@@ -104,12 +109,12 @@ def widen(_: Any, vector: Any) -> Any:
     return _Vector(types.float64)(vector), emit
 
 
-@intrinsic
+@_operation
 def multiply(_: Any, left: Any, right: Any) -> Any:
     return left(left, left), lambda context, builder, signature, args: builder.fmul(*args)
 
 
-@intrinsic
+@_operation
 def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = f"llvm.fmuladd.v{LANES}f{left.dtype.bitwidth}"
@@ -119,7 +124,7 @@ def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     return left(left, left, left), emit
 
 
-@intrinsic
+@_operation
 def lane_sum(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = args[0]

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-import scipy.linalg  # noqa: F401  Loads SciPy's own BLAS, so that the controller finds it.
+import scipy.linalg  # Loads SciPy's own BLAS, so that the controller finds it.
 from threadpoolctl import ThreadpoolController
 
 

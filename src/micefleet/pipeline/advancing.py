@@ -87,7 +87,8 @@ class Fleet:
             losses[stuck := (chain, saved_sweeps(self.job.store, chain).get(chain))] += 1
             if losses[stuck] >= _LOSSES_WITHOUT_PROGRESS:
                 raise StoreError(
-                    f"Chain {chain} lost its workers {losses[stuck]} times with no progress; give them more memory, then run again to resume."
+                    f"Chain {chain} lost its workers {losses[stuck]} times with no progress; "
+                    "give them more memory, then run again to resume."
                 ) from error
             waiting.appendleft(chain)
         return [done[chain] for chain in range(self.m)]

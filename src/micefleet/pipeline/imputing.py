@@ -63,7 +63,8 @@ def impute(
     footprint = estimate(identity.schema, identity.geometry, settings, capacity)
     if out.memory and 2 * footprint.store_bytes + footprint.memory_bytes > capacity.memory_bytes:
         raise InputError(
-            f"The results need {readable(footprint.store_bytes)}, too much to keep in memory; give a path as out."
+            f"The results need {readable(footprint.store_bytes)}, too much to keep in memory; "
+            "give a path as out."
         )
     if claimed and overwrite:
         # Settings that only the rows can fault must fail before the old run is gone.
@@ -121,11 +122,13 @@ def _is_done(known: Identity, manifest: dict[str, Any] | None, settings: Setting
     if settings.sweeps not in (known.settings.sweeps, manifest and manifest["sweeps"]):
         remedy = "continue it into a new store, or pass overwrite to start again" if manifest else _START_OVER
         raise InputError(
-            f"{out} was made with other settings: sweeps was {known.settings.sweeps} and is now {settings.sweeps}; {remedy}."
+            f"{out} was made with other settings: sweeps was {known.settings.sweeps} and is now "
+            f"{settings.sweeps}; {remedy}."
         )
     if manifest and settings.m < manifest["m"]:
         raise InputError(
-            f"{out} was made with other settings: m was {manifest['m']} and is now {settings.m}; {_START_OVER}."
+            f"{out} was made with other settings: m was {manifest['m']} and is now {settings.m}; "
+            f"{_START_OVER}."
         )
     return bool(manifest and manifest["m"] == settings.m)
 

@@ -161,5 +161,6 @@ class Ingestion:
                     start, stop = self.identity.geometry.span(number)
                     what = "the index or a carried column" if name == _CARRIED else f"column {name!r}"
                     raise InputError(
-                        f"The input has changed since {store} was written: {what} differs within rows {start + 1:,} to {stop:,}; {remedy}."
+                        f"The input has changed since {store} was written: {what} differs within rows "
+                        f"{start + 1:,} to {stop:,}; {remedy}."
                     )

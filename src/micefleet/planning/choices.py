@@ -48,14 +48,16 @@ def _check_column(column: Column, given: ColumnSettings) -> None:
     ]
     if used and not column.modelled:
         raise InputError(
-            f"{subject} is carried through ({column.reason}), so {used[0]} cannot apply; give it another kind."
+            f"{subject} is carried through ({column.reason}), so {used[0]} cannot apply; "
+            "give it another kind."
         )
     if given.derive and (clash := [key for key in used if key in _MODEL_KEYS]):
         raise InputError(f"{subject} is derived, so {clash[0]} cannot apply; remove one of the two.")
     if given.method and column.kind not in method_named(given.method).kinds:
         what = f"{column.kind} with {len(column.levels)} levels" if column.categorical else column.kind
         raise InputError(
-            f"{subject} is {what}, which the method {given.method} does not suit; use {DEFAULT_METHODS[column.kind]}, or set its kind."
+            f"{subject} is {what}, which the method {given.method} does not suit; "
+            f"use {DEFAULT_METHODS[column.kind]}, or set its kind."
         )
     if column.categorical and given.bounds:
         raise InputError(
@@ -110,7 +112,8 @@ def _rule(column: Column, given: ColumnSettings, schema: Schema) -> Rule:
     labelled = any(isinstance(level, str) for level in column.levels)
     if derive and labelled and not (derive.condition and len(column.levels) == 2):
         raise InputError(
-            f"Column {column.name!r} holds labels, but derive gives numbers; use numbers, or two levels and a condition."
+            f"Column {column.name!r} holds labels, but derive gives numbers; "
+            "use numbers, or two levels and a condition."
         )
     low, high = (_constant(column, bound, schema) for bound in given.bounds or (None, None))
     if column.name in Rule(low=low, high=high).limits:
@@ -147,5 +150,6 @@ def _otherwise(column: Column, given: ColumnSettings, schema: Schema) -> float:
         if np.isclose(held, value[0], rtol=1e-6):
             return held
     raise InputError(
-        f"Column {column.name!r} cannot hold the otherwise value {given.otherwise!r}; give one of its own type."
+        f"Column {column.name!r} cannot hold the otherwise value {given.otherwise!r}; "
+        "give one of its own type."
     )

@@ -15,7 +15,7 @@ _PROBE_ROWS = 512
 
 
 def has_many_levels(column: Column, margin: Margin) -> bool:
-    return column.categorical and np.count_nonzero(margin.counts) > MOST_INDICATORS
+    return column.categorical and int(np.count_nonzero(margin.counts)) > MOST_INDICATORS
 
 
 def expected_width(schema: Schema) -> int:

@@ -67,7 +67,8 @@ def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: C
     room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
     if overhead > 0.9 * capacity.memory_bytes:
         raise InputError(
-            f"A worker needs {readable(overhead / 0.9)} of memory for this table but has {readable(capacity.memory_bytes)}; "
+            f"A worker needs {readable(overhead / 0.9)} of memory for this table but has "
+            f"{readable(capacity.memory_bytes)}; "
             "raise the memory limit, or give each worker fewer threads."
         )
 
@@ -93,7 +94,8 @@ def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: C
     scratch = max(held - resident, 0) * block_bytes
     if scratch > capacity.scratch_bytes:
         raise InputError(
-            f"Each worker needs {readable(scratch)} of scratch disk for this table but has {readable(capacity.scratch_bytes)} free; "
+            f"Each worker needs {readable(scratch)} of scratch disk for this table but has "
+            f"{readable(capacity.scratch_bytes)} free; "
             "add workers, memory or disk."
         )
     completed = rows * sum(

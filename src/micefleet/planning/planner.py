@@ -43,7 +43,8 @@ class Planner:
         for name in self.targets:
             if not len(margins[name].support):
                 raise InputError(
-                    f"Column {name!r} has no observed value to learn from; widen fit_where or narrow reimpute, or set its kind to id."
+                    f"Column {name!r} has no observed value to learn from; "
+                    "widen fit_where or narrow reimpute, or set its kind to id."
                 )
         self.fields: list[Field] = []
         self._numbers: dict[object, int] = {}
@@ -79,7 +80,8 @@ class Planner:
         design = Design(tuple(self.fields))
         if design.firsts[-1] > MAX_DESIGN_WIDTH:
             raise InputError(
-                f"The models need {design.firsts[-1]:,} design columns, over the limit of {MAX_DESIGN_WIDTH:,}; merge levels, or set unneeded columns to kind id."
+                f"The models need {design.firsts[-1]:,} design columns, over the limit of "
+                f"{MAX_DESIGN_WIDTH:,}; merge levels, or set unneeded columns to kind id."
             )
 
         readers: dict[str, list[int]] = {name: [] for name in self.names}
@@ -206,7 +208,8 @@ class Planner:
         outcome = self.schema[response.node.value]
         if outcome.kind not in (("binary",) if family == "binomial" else ("continuous", "count")):
             raise InputError(
-                f"Column {outcome.name!r} is {outcome.kind}, which a {family} analysis cannot have as its outcome; change the family or the kind."
+                f"Column {outcome.name!r} is {outcome.kind}, which a {family} analysis cannot have as its "
+                "outcome; change the family or the kind."
             )
         curved = {
             name
@@ -242,7 +245,8 @@ class Planner:
                     )
                 if not self.schema[other].modelled:
                     raise InputError(
-                        f"Column {other!r} is carried through, so it cannot predict {name!r}; give it another kind."
+                        f"Column {other!r} is carried through, so it cannot predict {name!r}; "
+                        "give it another kind."
                     )
             columns = []
         if self.settings.analysis:
@@ -296,17 +300,20 @@ class Planner:
             other = "pmm" if column.kind == "ordinal" else "nearest"
             if named:
                 raise InputError(
-                    f"Column {name!r} has {levels:,} levels, but {method} is limited to {MOST_INDICATORS} levels and {MOST_PARAMETERS:,} parameters; use {other}."
+                    f"Column {name!r} has {levels:,} levels, but {method} is limited to {MOST_INDICATORS} "
+                    f"levels and {MOST_PARAMETERS:,} parameters; use {other}."
                 )
             self._note(name, f"too many levels or parameters for {method}")
             method = other
         if self.settings.column(name).delta and column.categorical and not method_named(method).applies_delta:
             raise InputError(
-                f"Column {name!r} has a delta, but {method} has no log odds to shift; use {DEFAULT_METHODS[column.kind]}."
+                f"Column {name!r} has a delta, but {method} has no log odds to shift; "
+                f"use {DEFAULT_METHODS[column.kind]}."
             )
         if method in ("poisson", "negbin") and (margin.quantiles[0] < 0 or column.origin):
             raise InputError(
-                f"Column {name!r} holds {margin.quantiles[0] + column.origin:g}, which {method} cannot model; use pmm, or list it in missing_codes."
+                f"Column {name!r} holds {margin.quantiles[0] + column.origin:g}, which {method} cannot "
+                "model; use pmm, or list it in missing_codes."
             )
         return method
 

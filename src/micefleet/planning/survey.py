@@ -57,7 +57,8 @@ class Survey:
         if sum(factors.values()) * FOLDS * sum(len(field.names) for field in measures.values()) > _MOST_MEANS:
             name = max(factors, key=factors.__getitem__)
             raise InputError(
-                f"Column {name!r} has {factors[name]:,} levels, too many to predict {len(measures)} columns; merge levels, or set its kind to id."
+                f"Column {name!r} has {factors[name]:,} levels, too many to predict {len(measures)} columns; "
+                "merge levels, or set its kind to id."
             )
         return cls(
             candidates, most or DEFAULT_PREDICTORS, stride, tuple(targets), factors, measures, fit_where
@@ -133,7 +134,7 @@ class Survey:
             best = [
                 place for place in np.argsort(-merit, kind="stable")[: self.most + 1] if names[place] != name
             ]
-            within = best[: min(self.most, max(1, np.count_nonzero(widths[best].cumsum() <= WIDE_DESIGN)))]
+            within = best[: min(self.most, max(1, int((widths[best].cumsum() <= WIDE_DESIGN).sum())))]
             selected[name] = [names[place] for place in sorted(within)]
         return selected
 

@@ -115,7 +115,8 @@ class Run(Analyses):
             if left:
                 why = "outside only_where" if given.only_where else "derive has no value there"
                 lines.append(
-                    f"Column {name!r} still has {left:,} gaps: {why if each['method'] else 'it is carried through, as ' + each['note']}."
+                    f"Column {name!r} still has {left:,} gaps: "
+                    f"{why if each['method'] else 'it is carried through, as ' + each['note']}."
                 )
             elif each["note"] and "selected" not in each["note"]:
                 lines.append(

@@ -109,7 +109,7 @@ class Chain:
             if self._cross is None:
                 self._cross = self.ask(Query(None, np.arange(self.plan.design.width), _gram))
                 self._peak = self._cross.diagonal().copy()
-            gaps = self.flush() if completed else self.ask(Query(name, slots, _gram, gaps=True))
+            gaps = self.ask(None if completed else Query(name, slots, _gram, gaps=True))
             assert self._cross is not None and self._peak is not None
             cross = self._cross.take(slots, axis=0).take(slots, axis=1) - (0 if gaps is None else gaps)
             left, peak = cross.diagonal(), self._peak[slots]
