@@ -82,6 +82,8 @@ class Location:
     def put(self, key: str, content: Any) -> None:
         """Write a buffer. Readers see all of it or none."""
         with self._reaching(key) as (store, path):
+            # A store in memory would keep the caller's buffer, which the caller may use again.
+            content = bytes(content) if self.memory else content
             obstore.put(store, path, content, use_multipart=len(content) > 1 << 30)
 
     def create(self, key: str, content: bytes) -> bool:

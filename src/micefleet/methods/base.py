@@ -38,16 +38,18 @@ class Cases(NamedTuple):
 
     #: The intercept and the predictors' current values, standardised.
     matrix: Matrix
-    #: The target in every row of the block, not only these: see `y`.
+    #: The target in every row of the block, and which rows these are: see `y`.
     column: np.ndarray
+    rows: np.ndarray
 
     @property
     def y(self) -> np.ndarray:
         """The target's working values or level codes."""
-        return self.column.take(self.matrix.rows)
+        return self.column.take(self.rows)
 
     def subset(self, chosen: np.ndarray | slice) -> "Cases":
-        return Cases(self.matrix[chosen], self.column)
+        matrix = self.matrix[chosen]
+        return Cases(matrix, self.column, matrix.rows if self.rows is self.matrix.rows else self.rows[chosen])
 
 
 class Training(Protocol):

@@ -141,14 +141,14 @@ class Block:
                 usable[observed.gaps.get(name, NO_ROWS)] = False
             if gate := self.plan.rules[name].gate:
                 usable &= gate.evaluate(Current(self)) == 1
-        return Cases(Matrix.select(self.x, kernels.true_rows(usable), slots), column)
+        rows = kernels.true_rows(usable)
+        return Cases(Matrix.select(self.x, rows, slots), column, rows)
 
     def gap_cases(self, name: str, slots: np.ndarray) -> Cases:
         """The rows that `cases` leaves out only because `name` is missing there."""
         rows, fittable = self.observed.gaps.get(name, NO_ROWS), self.observed.fittable
-        return Cases(
-            Matrix.select(self.x, rows if fittable is None else rows[fittable[rows]], slots), NO_ROWS
-        )
+        rows = rows if fittable is None else rows[fittable[rows]]
+        return Cases(Matrix.select(self.x, rows, slots), NO_ROWS, rows)
 
     def write(self, fields: Iterable[int], current: Current, *, track: bool) -> np.ndarray | None:
         """Rewrite design fields in the rows of `current`. If tracking, return `kernels.replace`'s change."""
