@@ -93,7 +93,7 @@ def bind_factor(factor: Factor, schema: Schema, margins: Mapping[str, Margin]) -
         raise InputError(f"The term {factor.label} uses no column; remove it.")
     binder = _Binder(factor.label, schema, margins)
     match factor.node.operation:
-        case "column" if _has_indicators(modelled_column(factor.label, schema)):
+        case "column" if _has_indicators(modelled_column(factor.label, schema), schema):
             return binder.levels(factor.node)
         case "C":
             return binder.levels(*factor.node.operands)
@@ -112,10 +112,11 @@ def _working_values(column: Column) -> Expression:
     return Expression(column.name, (column.name,), False, Node("column", value=column.name))
 
 
-def _has_indicators(column: Column) -> bool:
-    """True/False and 0/1 columns enter as the numbers that they are."""
+def _has_indicators(column: Column, schema: Schema) -> bool:
+    """True/False and 0/1 columns enter as the numbers that they are, unless they came as a Categorical."""
     if column.kind == "binary" and has_numeric_labels(column):
-        return list(column.levels) != sorted(column.levels)
+        form = schema.original.get("frame", {}).get("forms", {}).get(column.name, {})
+        return form.get("dtype") == "category" or list(column.levels) != sorted(column.levels)
     return column.categorical
 
 
@@ -165,8 +166,8 @@ class _Binder:
             raise self._error("the basis comes from the observed values of one column; derive a column first")
         column = modelled_column(node.columns[0], self.schema)
         margin = self.margins[column.name]
-        if margin.observed < 2:
-            raise self._error(f"column {column.name!r} has under two observed values; leave the term out")
+        if len(margin.support) < 2:
+            raise self._error(f"column {column.name!r} has under two distinct values; leave the term out")
         return column, margin
 
     def _at(self, node: Node, working: np.ndarray) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from micefleet.design.terms import Term
 from micefleet.errors import InputError, suggestion
 from micefleet.inference import comparison
 from micefleet.inference.basis import find_basis
-from micefleet.inference.completed import CompletedTables
+from micefleet.inference.completed import CompletedTables, bind_exactly
 from micefleet.inference.fitting import Fit, by_term, fit_all
 from micefleet.inference.means import Summary, pooled_means
 from micefleet.inference.model import Model
 from micefleet.inference.passes import Design
 from micefleet.inference.rubin import PoolingWarning, check_level, pool_estimates
+from micefleet.numerics.threads import single_threaded_blas
 from micefleet.tasks import Mapper
 
 if TYPE_CHECKING:
@@ -78,10 +80,8 @@ class Analyses:
         """
         check_level(level)
         tables = self._poolable()
-        model = Model.bind(formula, family, tables, robust)
-        if not model.size:
-            raise InputError(f"The model {formula!r} has no parameters; add a term.")
         with self._workers() as mapper:
+            model = bind_exactly(partial(Model.bind, formula, family, robust), tables, mapper)
             design = Design(tables, model, find_basis(tables, model, 0, mapper))
             fits = fit_all(design, mapper)
         df_complete = min(fit.rows for fit in fits) - model.size
@@ -124,8 +124,11 @@ class Analyses:
         if robust and method == "D3":
             raise InputError("D3 compares likelihoods and has no robust form; use method='D1'.")
         tables = self._poolable()
-        model, smaller = (Model.bind(text, family, tables, robust) for text in (formula, null))
         with self._workers() as mapper:
+            model, smaller = (
+                bind_exactly(partial(Model.bind, text, family, robust), tables, mapper)
+                for text in (formula, null)
+            )
             design = Design(tables, model, find_basis(tables, model, 0, mapper))
             kept, added = comparison.split_coordinates(design, smaller, mapper)
             fits = fit_all(design, mapper)
@@ -166,8 +169,9 @@ class Analyses:
         tables, groups = self._poolable(), [by] if isinstance(by, str) else list(by or ())
         if columns is None:
             columns = [column.name for column in tables.schema.modelled if column.name not in groups]
-        summary = Summary.bind([columns] if isinstance(columns, str) else list(columns), groups, tables)
+        subjects = [columns] if isinstance(columns, str) else list(columns)
         with self._workers() as mapper:
+            summary = bind_exactly(partial(Summary.bind, subjects, groups), tables, mapper)
             return pooled_means(tables, summary, level, mapper)
 
     def analyze(
@@ -212,8 +216,11 @@ class Analyses:
             )
         return self._tables
 
-    def _workers(self) -> AbstractContextManager[Mapper]:
-        return nullcontext(map) if self._tables.schema.rows < _FEW_ROWS else self._mapper()
+    @contextmanager
+    def _workers(self) -> Iterator[Mapper]:
+        few = self._tables.schema.rows < _FEW_ROWS
+        with single_threaded_blas(), nullcontext(map) if few else self._mapper() as mapper:
+            yield mapper
 
     def _caveats(self, model: Model, fits: list[Fit]) -> dict[str, Any]:
         """Warn of what a reader of the result should know, and return it as attributes."""

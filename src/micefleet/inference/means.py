@@ -1,7 +1,7 @@
 """Pooled means and shares, overall or by group."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, product
@@ -16,6 +16,7 @@ from micefleet.grammar import Factor, Node, parse_expression
 from micefleet.inference.completed import CompletedTables, distinct_imputations
 from micefleet.inference.model import usable_rows
 from micefleet.inference.rubin import as_frame, combine, t_quantile
+from micefleet.schema import Margin, Schema
 from micefleet.tasks import Mapper
 
 if TYPE_CHECKING:
@@ -38,9 +39,9 @@ class Summary:
     by: tuple[Levels, ...]
 
     @classmethod
-    def bind(cls, columns: Sequence[str], by: Sequence[str], tables: CompletedTables) -> "Summary":
-        schema, margins = tables.schema, tables.margins
-
+    def bind(
+        cls, columns: Sequence[str], by: Sequence[str], schema: Schema, margins: Mapping[str, Margin]
+    ) -> "Summary":
         def factor(text: str) -> Factor:
             node = Node("column", value=text) if text in schema else parse_expression(text)
             if not node.columns:
@@ -63,6 +64,10 @@ class Summary:
         return summary
 
     @property
+    def factors(self) -> tuple[Expression | Levels, ...]:
+        return self.subjects + self.by
+
+    @property
     def groups(self) -> int:
         return math.prod(len(factor.levels) for factor in self.by)
 
@@ -79,7 +84,7 @@ class Summary:
 
     @property
     def columns(self) -> list[str]:
-        sources = [each.source if isinstance(each, Levels) else each for each in (*self.subjects, *self.by)]
+        sources = [each.source if isinstance(each, Levels) else each for each in self.factors]
         return list(dict.fromkeys(name for source in sources for name in source.columns))
 
     def moments(self, tables: CompletedTables, task: tuple[int, int]) -> Moments:

@@ -29,11 +29,13 @@ class Model:
     robust: bool
 
     @classmethod
-    def bind(cls, text: str, family: str, tables: CompletedTables, robust: bool = False) -> "Model":
+    def bind(
+        cls, text: str, family: str, robust: bool, schema: Schema, margins: Mapping[str, Margin]
+    ) -> "Model":
         if family not in FAMILIES:
             raise InputError(f"There is no family {family!r}; {suggestion(str(family), FAMILIES)}")
-        formula, schema = parse_formula(text), tables.schema
-        response = _response(formula.response, family, schema, tables.margins)
+        formula = parse_formula(text)
+        response = _response(formula.response, family, schema, margins)
         products = formula.predictor.expand(other_columns(schema, response.source.columns))
         if not products or (family == "ordinal" and () not in products):
             raise InputError(f"The model {text!r} needs its intercept; remove the 0 or -1.")
@@ -41,9 +43,7 @@ class Model:
             raise InputError(
                 f"{response.label!r} is both the outcome and a predictor; remove it on the right."
             )
-        model = cls(
-            family, response, tuple(code_terms(products, schema, tables.margins)), () in products, robust
-        )
+        model = cls(family, response, tuple(code_terms(products, schema, margins)), () in products, robust)
         if model.size > MAX_PARAMETERS:
             raise InputError(f"The model has {model.size:,} parameters; keep to {MAX_PARAMETERS:,}.")
         return model
@@ -56,11 +56,14 @@ class Model:
         families = {"binomial": Binomial, "ordinal": ProportionalOdds, "multinomial": Multinomial}
         return families[self.family](len(self.response.levels))
 
+    @property
+    def factors(self) -> list[Numbers | Levels]:
+        return [self.response, *(factor for term in self.terms for factor in term.factors)]
+
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """The table's columns that the model reads."""
-        names = [*self.response.source.columns, *(name for term in self.terms for name in term.columns)]
-        return tuple(dict.fromkeys(names))
+        return tuple(dict.fromkeys(name for factor in self.factors for name in factor.source.columns))
 
     @cached_property
     def design_names(self) -> list[str]:

@@ -173,6 +173,14 @@ def test_a_rare_group_in_a_large_table_is_not_taken_for_separation():
     assert pooled["std_error"] == pytest.approx((2 + 1 / 199_995) ** 0.5, rel=1e-6)
 
 
+def test_a_number_used_as_levels_keeps_values_that_its_margin_lacks():
+    frames = [frame.assign(k=frame.k.mask(frame.index < 5, 7)) for frame in FRAMES]
+    run = Completed(frames)
+    run._tables.margins["k"] = RUN._tables.margins["k"]
+    assert run.pool("y ~ C(k)").equals(Completed(frames).pool("y ~ C(k)"))
+    assert run.means("y", by="k")["rows"][7, "y"] == 5
+
+
 def test_too_few_rows_are_refused():
     with pytest.raises(InputError, match="3 parameters but only 3 rows"):
         Completed([frame[:3] for frame in FRAMES]).pool("y ~ x + z")
