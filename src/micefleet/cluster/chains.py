@@ -35,8 +35,7 @@ class ChainWork:
     origin: Location | None = None
 
     def __call__(self) -> Traces:
-        worker = _dask_worker()
-        residence = settle_in(self.job, worker.local_directory if worker else tempfile.gettempdir())
+        residence, worker = arrive(self.job)
         while True:
             try:
                 checkpoint = self._latest(residence)
@@ -70,7 +69,7 @@ class ChainWork:
         report: Callable[[int, int], None] = residence.on_sweep
         if worker:
             report = lambda *progress: worker.log_event(topic(self.job), progress)  # noqa: E731
-        blocks = PlacedBlocks(self._hosts(residence, worker), residence.geometry.blocks)
+        blocks = PlacedBlocks(hosts_for(residence, worker), residence.geometry.blocks)
         try:
             blocks.open((start, record["parts"]) if start and record else None)
             chain, due = Chain(residence.plan, self.chain, blocks, record), time.monotonic() + _LEAST_SECONDS
@@ -99,14 +98,21 @@ class ChainWork:
         checkpoint.commit(record)
         return record
 
-    def _hosts(self, residence: Residence, worker: Any) -> Hosts:
-        if self.job.footprint.placement == "whole":
-            return ThreadHosts(residence, 1)
-        if worker is None:
-            return ThreadHosts(residence, machine_cores())
-        from micefleet.cluster.peers import PeerHosts
 
-        return PeerHosts(worker, residence)
+def arrive(job: Job) -> tuple[Residence, Any]:
+    """The job's residence in this process, and the Dask worker that runs this task, if one does."""
+    worker = _dask_worker()
+    return settle_in(job, worker.local_directory if worker else tempfile.gettempdir()), worker
+
+
+def hosts_for(residence: Residence, worker: Any) -> Hosts:
+    if residence.job.footprint.placement == "whole":
+        return ThreadHosts(residence, 1)
+    if worker is None:
+        return ThreadHosts(residence, machine_cores())
+    from micefleet.cluster.peers import PeerHosts
+
+    return PeerHosts(worker, residence)
 
 
 def topic(job: Job) -> str:

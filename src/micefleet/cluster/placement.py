@@ -1,12 +1,12 @@
 """A chain's blocks as one whole, however many shards hold them."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from micefleet.numerics.sums import tree_total
-from micefleet.sampler.shard import Fill, Filled, Query, even_ranges
+from micefleet.sampler.shard import Fill, Filled, Query, Shard, even_ranges
 from micefleet.store.checkpoints import Checkpoint, Part
 
 
@@ -43,6 +43,10 @@ class PlacedBlocks:
 
     def save(self, checkpoint: Checkpoint) -> list[Part]:
         return self._call("save", checkpoint)
+
+    def visit(self, function: Callable[[Shard], list[Any]]) -> list[Any]:
+        """What a picklable function finds in each shard, joined in block order."""
+        return self._call("visit", function)
 
     def step(self, fill: Fill | None, query: Query | None) -> tuple[Filled | None, Any]:
         if fill and len(self.ranges) > 1:

@@ -15,6 +15,7 @@ from micefleet.locations import Location
 from micefleet.numerics.threads import single_threaded_blas
 from micefleet.planning.footprint import Footprint
 from micefleet.planning.planner import Planner
+from micefleet.planning.survey import Findings
 from micefleet.sampler.block import Block, Memory, Observed, Space
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Shard, settle
@@ -45,15 +46,17 @@ class Job:
     token: str
     footprint: Footprint
     lease: Lease | None = None
+    #: If given, every column gets a model, as filling new rows needs, and these are the survey's findings.
+    every_column: Findings | None = None
 
     def check_lease(self) -> None:
         if self.lease:
             self.lease.check()
 
 
-def make_plan(identity: Identity, prepared: Prepared) -> Plan:
-    planner = Planner(identity.schema, prepared.margins, identity.settings)
-    return planner.plan(prepared.findings, identity.geometry.blocks)
+def make_plan(identity: Identity, prepared: Prepared, every_column: Findings | None = None) -> Plan:
+    planner = Planner(identity.schema, prepared.margins, identity.settings, every_column is not None)
+    return planner.plan(prepared.findings if every_column is None else every_column, identity.geometry.blocks)
 
 
 class Residence:
@@ -86,6 +89,8 @@ class Residence:
             return []
         if (shard := self._shards.get((attempt, blocks))) is None:
             raise BlocksLost
+        if request == "visit":
+            return arguments[0](shard)
         if request == "save":
             self.job.check_lease()
             return arguments[0].write_cells(list(shard.blocks.values()))
@@ -145,7 +150,7 @@ def settle_in(job: Job, scratch_folder: str, known: tuple[Identity, Plan] | None
         if job.token not in _residences:
             job.check_lease()
             identity = known[0] if known else Identity.load(job.store)
-            plan = known[1] if known else make_plan(identity, Prepared.load(job.store))
+            plan = known[1] if known else make_plan(identity, Prepared.load(job.store), job.every_column)
             residence = _residences[job.token] = Residence(job, identity, plan, scratch_folder)
             if not known:
                 single_threaded_blas()

@@ -3,7 +3,7 @@
 import datetime
 import platform
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -71,22 +71,35 @@ def finish(
     )
     tables = completed_tables(store, identity, prepared, m)
     checkpoints = [Checkpoint(store, geometry, chain, outcome["sweeps"]) for chain in range(m)]
-    nodes = {path: group() for path in ("", "completed", "masks", "audit")}
-    chains = []
+    nodes, chains = {}, []
     for checkpoint, (parts, audit) in zip(
         checkpoints, workers.map(partial(_write_chain, lease, finished), checkpoints), strict=True
     ):
         chains.append((checkpoint, parts))
         nodes |= audit
+    write = partial(_write_stripe, lease, tables, chains[finished:], not earlier)
+    outcome = {**outcome, "columns": plan.describe()}
+    publish(lease, identity, prepared, outcome, earlier, write, nodes, workers, progress)
 
+
+def publish(
+    lease: Lease,
+    identity: Identity,
+    prepared: Prepared,
+    outcome: Mapping[str, Any],
+    earlier: Mapping[str, Any] | None,
+    write: Callable[[int], dict[str, int]],
+    audit: Mapping[str, Metadata],
+    workers: Workers,
+    progress: Progress,
+) -> None:
+    """`write` each stripe, then the metadata, then the manifest."""
+    store, geometry, m = lease.store, identity.geometry, outcome["m"]
+    tables = completed_tables(store, identity, prepared, m)
+    nodes = {**{path: group() for path in ("", "completed", "masks", "audit")}, **audit}
     gaps: Counter[str] = Counter()
     progress("Writing", 0, geometry.stripes)
-    for done, left in enumerate(
-        workers.map(
-            partial(_write_stripe, lease, tables, chains[finished:], not earlier), range(geometry.stripes)
-        ),
-        1,
-    ):
+    for done, left in enumerate(workers.map(write, range(geometry.stripes)), 1):
         gaps.update(left)
         progress("Writing", done, geometry.stripes)
 
@@ -104,7 +117,6 @@ def finish(
             "seed": settings.seed,
             "settings": {"m": m, "sweeps": settings.sweeps, "seed": settings.seed, **settings.defining()},
             "input": {"source": identity.source, "rows": geometry.rows, "fingerprint": prepared.fingerprint},
-            "columns": plan.describe(),
             "gaps_left": dict(gaps | Counter(earlier["gaps_left"] if earlier else {})),
             "versions": {
                 "python": platform.python_version(),

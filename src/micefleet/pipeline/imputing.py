@@ -46,6 +46,8 @@ def impute(
     claimed = layout.is_claimed(out)
     known = Identity.find(out) if claimed and not overwrite else None
     origin = _origin(continue_from, out, settings) if continue_from else None
+    if known and known.models:
+        raise InputError(f"{out} holds new rows filled from another run's models; {_START_OVER}.")
     if known:
         preparing.require_same_settings(known, settings, out, _START_OVER)
     ingestion = preparing.identify(
@@ -70,7 +72,7 @@ def impute(
         # Settings that only the rows can fault must fail before the old run is gone.
         make_plan(identity, ingestion.prepare(None))
 
-    with _writable(out) as lease:
+    with writable(out) as lease:
         workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
         if overwrite and layout.is_claimed(out):
             layout.erase(out)
@@ -114,6 +116,8 @@ def _origin(old: Location, out: Location, settings: Settings) -> Identity:
             f"{old} already has {manifest['sweeps']} sweeps, and sweeps counts those too; ask for more."
         )
     origin = Identity.load(old)
+    if origin.models:
+        raise InputError(f"{old} holds new rows and has no chains; continue the run that filled them.")
     preparing.require_same_settings(origin, settings, old, _KEEP_IT)
     return origin
 
@@ -153,7 +157,7 @@ def _prepare(ingestion: Ingestion, lease: Lease, fresh: bool) -> tuple[Prepared,
 
 
 @contextmanager
-def _writable(out: Location) -> Iterator[Lease]:
+def writable(out: Location) -> Iterator[Lease]:
     """Hold the lease. A folder that was made only for it does not outlast it."""
     new = out.is_local and not Path(out.url).exists()
     try:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -120,7 +120,18 @@ class Ingestion:
 
     def prepare(self, lease: Lease | None) -> Prepared:
         """Read the stripes that the store lacks. With no lease, read all and write nothing."""
-        identity, digest, carried = self.identity, xxhash.xxh3_128(), []
+        identity, prepared, total = self.identity, self.take_in(lease), None
+        survey = Planner(identity.schema, prepared.margins, identity.settings).survey()
+        if survey.needed:
+            for sums in self.workers.map(
+                partial(_survey, survey, identity), self._parts(range(identity.geometry.stripes))
+            ):
+                total = add(total, sums)
+        return replace(prepared, findings=survey.conclude(total)) if total else prepared
+
+    def take_in(self, lease: Lease | None) -> Prepared:
+        """`prepare`, without the survey."""
+        digest, carried = xxhash.xxh3_128(), []
 
         def sketches() -> Iterator[Any]:
             for summary in self._summaries(lease):
@@ -128,14 +139,7 @@ class Ingestion:
                 carried.append(_CARRIED in summary["digests"])
                 yield summary["sketches"]
 
-        margins, total = merge_sketches(sketches()), None
-        survey = Planner(identity.schema, margins, identity.settings).survey()
-        if survey.needed:
-            for sums in self.workers.map(
-                partial(_survey, survey, identity), self._parts(range(identity.geometry.stripes))
-            ):
-                total = add(total, sums)
-        return Prepared(margins, survey.conclude(total) if total else {}, digest.hexdigest(), any(carried))
+        return Prepared(merge_sketches(sketches()), {}, digest.hexdigest(), any(carried))
 
     def _summaries(self, lease: Lease | None) -> Iterator[Summary]:
         stripes, work = self.identity.geometry.stripes, partial(_ingest, self.identity, lease)

@@ -298,7 +298,7 @@ class Planner:
             has_many_levels(column, margin) or (method == "polyreg" and parameters > MOST_PARAMETERS)
         ):
             other = "pmm" if column.kind == "ordinal" else "nearest"
-            if named:
+            if named and margin.missing:
                 raise InputError(
                     f"Column {name!r} has {levels:,} levels, but {method} is limited to {MOST_INDICATORS} "
                     f"levels and {MOST_PARAMETERS:,} parameters; use {other}."

@@ -51,11 +51,20 @@ class StoredRun:
             )
         return int(chain)
 
+    def require_chains(self) -> None:
+        if self.identity.models:
+            raise InputError(
+                f"{self.store} holds new rows, so it has no chains, audit log or models of its own; "
+                f"ask the run that filled them, at {self.manifest['applied']['run']}."
+            )
+
     def log(self, chain: int) -> Record:
+        self.require_chains()
         return read_audit(self.store, self.chain_number(chain))
 
     def checkpoint(self, chain: int) -> Checkpoint:
         """A chain's state after its last sweep."""
+        self.require_chains()
         return Checkpoint(self.store, self.identity.geometry, self.chain_number(chain), self.sweeps)
 
     @contextmanager

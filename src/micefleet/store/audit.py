@@ -11,7 +11,7 @@ from micefleet.sampler.log import SCALARS, VECTORS
 from micefleet.store.arrays import TEXT, Array, Metadata, group, read_vector, write_metadata
 
 
-def _columns(log: Record) -> dict[str, tuple[str, Any]]:
+def log_arrays(log: Record) -> dict[str, tuple[str, Any]]:
     """By name, each array's dimension and values."""
     models = log["models"]
     columns: dict[str, tuple[str, Any]] = {
@@ -27,7 +27,7 @@ def write_audit(store: Location, chain: int, log: Record, existing: bool) -> dic
     """Write a chain's log unless it is there already, and return the metadata of its nodes."""
     path = f"audit/{chain}"
     nodes = {path: group(chain=chain)}
-    for name, (dimension, values) in _columns(log).items():
+    for name, (dimension, values) in log_arrays(log).items():
         size = len(values)
         dtype = values.dtype.name if isinstance(values, np.ndarray) else TEXT
         array = Array(f"{path}/{name}", dtype, {dimension: size}, max(size, 1))

@@ -39,6 +39,8 @@ class Identity:
     source: str
     #: A cheap digest of the input's files, if it has any.
     stamp: str | None
+    #: If the rows are filled from another run's models, a digest of those.
+    models: str | None = None
 
     def save(self, store: Location) -> None:
         fields = {
@@ -48,6 +50,7 @@ class Identity:
             "settings": {**self.settings.defining(), "sweeps": self.settings.sweeps},
             "source": self.source,
             "stamp": self.stamp,
+            "models": self.models,
         }
         store.put(_IDENTITY, json.dumps(fields).encode())
 
@@ -56,7 +59,8 @@ class Identity:
         if (saved := _find_json(store, _IDENTITY)) is None:
             return None
         schema, geometry = Schema.from_json(saved["schema"]), Geometry(**saved["geometry"])
-        return cls(schema, geometry, validate(Settings, saved["settings"]), saved["source"], saved["stamp"])
+        settings = validate(Settings, saved["settings"])
+        return cls(schema, geometry, settings, saved["source"], saved["stamp"], saved.get("models"))
 
     @classmethod
     def load(cls, store: Location) -> "Identity":
