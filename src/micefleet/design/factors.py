@@ -269,7 +269,9 @@ class _Binder:
                     "levels; impute it with the kind 'nominal' or 'ordinal'"
                 )
             stored = column.to_stored(support)
-            levels = tuple(stored.astype(str).tolist() if stored.dtype.kind in "mM" else stored.tolist())
+            if stored.dtype.kind == "M":
+                stored = np.datetime_as_string(stored, unit="auto")
+            levels = tuple((stored.astype(str) if stored.dtype.kind == "m" else stored).tolist())
             source, seen, cuts = (
                 _working_values(column),
                 np.ones(len(levels)),

@@ -10,7 +10,7 @@ import numpy as np
 from micefleet.design.expressions import Values
 from micefleet.design.factors import Indicators, Levels, Numbers, bind_factor
 from micefleet.errors import InputError
-from micefleet.grammar import Product, parse_predictor
+from micefleet.grammar import Node, Product, parse_predictor
 from micefleet.limits import MAX_DESIGN_WIDTH
 from micefleet.schema import Margin, Schema
 
@@ -28,6 +28,8 @@ class Term:
     columns: tuple[str, ...]
     #: Whether the term is one column as it stands.
     plain: bool
+    #: Whether it spans what one column does: it is plain, or only centred, scaled or given another reference.
+    main_effect: bool
     factors: tuple[Numbers | Levels, ...]
     _blocks: tuple[_Block, ...]
 
@@ -79,8 +81,16 @@ def code_terms(products: Sequence[Product], schema: Schema, margins: Mapping[str
             )
         names = tuple(":".join(each[::-1]) for block in parts for each in itertools.product(*block[::-1]))
         columns = tuple(dict.fromkeys(name for factor in product for name in factor.node.columns))
-        terms.append(Term(":".join(own), names, columns, plain, tuple(own.values()), blocks))
+        main_effect = len(product) == 1 and _spans_a_column(product[0].node, schema)
+        terms.append(Term(":".join(own), names, columns, plain, main_effect, tuple(own.values()), blocks))
     return terms
+
+
+def _spans_a_column(node: Node, schema: Schema) -> bool:
+    if node.operation in ("C", "center", "scale") and (inner := node.operands[0]).operation == "column":
+        column = schema[inner.value]
+        return node.operation != "C" or column.categorical
+    return node.operation == "column"
 
 
 def _coded(factor: Numbers | Levels, reduced: bool) -> Numbers | Indicators:

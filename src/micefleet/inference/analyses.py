@@ -1,5 +1,6 @@
 """The analyses that a run offers. Each is done on every completed table, and then pooled."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -224,7 +225,8 @@ class Analyses:
 
     def _caveats(self, model: Model, fits: list[Fit]) -> dict[str, Any]:
         """Warn of what a reader of the result should know, and return it as attributes."""
-        ignored = self._ignored_terms(model.response.source.columns[0], list(model.terms))
+        terms = [dataclasses.replace(term, plain=term.main_effect) for term in model.terms]
+        ignored = self._ignored_terms(model.response.source.columns[0], terms)
         left_out = [self._tables.schema.rows - fit.rows for fit in fits]
         if ignored:
             warnings.warn(

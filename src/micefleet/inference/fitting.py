@@ -13,8 +13,11 @@ from micefleet.inference.passes import Block, Design, Rows
 from micefleet.numerics.families import Family, logistic
 from micefleet.numerics.least_squares import least_squares
 from micefleet.numerics.linalg import Factor
-from micefleet.numerics.newton import Optimum, Sums, likelihood_sums, maximise
+from micefleet.numerics.newton import Sums, likelihood_sums, maximise
 from micefleet.tasks import Mapper
+
+# The solver limits its steps, but where outliers make up a column's spread its coefficient can be thousands.
+_STRIDE = 128.0
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,13 @@ def loglik_at_slopes(parameters: np.ndarray, rows: Rows) -> float:
         [np.arange(family.scores) * width, family.scores * width + np.arange(family.extras)]
     )
 
-    def evaluate(baseline: np.ndarray, curvature: bool) -> Sums:
+    def evaluate(baseline: np.ndarray) -> Sums:
         moved = parameters.copy()
         moved[free] = baseline
         (gradient, loglik, hessian), _ = rows.total(partial(_sums, family, moved))
         return Sums(gradient[free], loglik, hessian[np.ix_(free, free)])
 
-    return float(evaluate(_maximise(family, evaluate, parameters[free], rows).parameters, True).loglik or 0)
+    return float(evaluate(_maximise(family, evaluate, parameters[free], rows)[0]).loglik or 0)
 
 
 def _cross_products(block: Block) -> tuple[np.ndarray, int]:
@@ -109,26 +112,35 @@ def _sums(family: Family, parameters: np.ndarray, block: Block) -> tuple[Sums, i
 
 
 def _maximise(
-    family: Family, evaluate: Callable[[np.ndarray, bool], Sums], start: np.ndarray, rows: Rows
-) -> Optimum:
+    family: Family, evaluate: Callable[[np.ndarray], Sums], start: np.ndarray, rows: Rows
+) -> tuple[np.ndarray, bool]:
+    """The parameters, and whether they converged."""
+
+    def stretched(at: np.ndarray, curvature: bool) -> Sums:
+        gradient, loglik, hessian = evaluate(at * _STRIDE)
+        assert hessian is not None
+        return Sums(gradient * _STRIDE, loglik, hessian * _STRIDE**2)
+
     # A coordinate that rests on one row moves that row's score by the root of the number of rows.
-    return maximise(family, evaluate, start, tolerance=1e-6 / rows.design.tables.schema.rows**0.5)
+    tolerance = 1e-6 / rows.design.tables.schema.rows**0.5
+    optimum = maximise(family, stretched, start / _STRIDE, tolerance=tolerance / _STRIDE)
+    return optimum.parameters * _STRIDE, optimum.converged
 
 
 def _fit_likelihood(family: Family, start: np.ndarray, rows: Rows) -> Fit:
-    optimum = _maximise(family, lambda at, _: rows.total(partial(_sums, family, at))[0], start, rows)
-    (gradient, loglik, hessian), count = rows.total(partial(_sums, family, optimum.parameters))
+    optimum, converged = _maximise(family, lambda at: rows.total(partial(_sums, family, at))[0], start, rows)
+    (gradient, loglik, hessian), count = rows.total(partial(_sums, family, optimum))
     free = np.arange(len(start)) >= (not family.has_intercept)
     factor = Factor.of(hessian, free)
     step = factor.solve(gradient)
     # Under separation the likelihood flattens out, but each step still moves some scores by about 1.
-    settled = optimum.converged and count * step @ step < 1e-3 and count > free.sum()
+    settled = converged and count * step @ step < 1e-3 and count > free.sum()
     if not settled or len(factor.active) < free.sum():
         raise _unidentified(rows, hessian + np.diag(~free * hessian.trace()))
     covariance = factor.inverse()
     if rows.design.model.robust:
-        covariance = _sandwich(rows, optimum.parameters + step, covariance, count)
-    return Fit(optimum.parameters + step, covariance, loglik, count)
+        covariance = _sandwich(rows, optimum + step, covariance, count)
+    return Fit(optimum + step, covariance, loglik, count)
 
 
 def _sandwich(rows: Rows, parameters: np.ndarray, bread: np.ndarray, count: int) -> np.ndarray:

@@ -181,6 +181,13 @@ def test_a_number_used_as_levels_keeps_values_that_its_margin_lacks():
     assert run.means("y", by="k")["rows"][7, "y"] == 5
 
 
+def test_a_far_outlier_is_not_taken_for_separation():
+    frames = [frame.assign(x=frame.x.mask(frame.index == frame.event.idxmax(), 1e6)) for frame in FRAMES]
+    without = Completed([frame.drop(frame.event.idxmax()) for frame in FRAMES])
+    ours, expected = (run.pool("event ~ x", "binomial")["estimate"] for run in (Completed(frames), without))
+    np.testing.assert_allclose(ours, expected, rtol=1e-6)
+
+
 def test_too_few_rows_are_refused():
     with pytest.raises(InputError, match="3 parameters but only 3 rows"):
         Completed([frame[:3] for frame in FRAMES]).pool("y ~ x + z")
