@@ -1,0 +1,24 @@
+"""Users' tables in and out.
+
+`open_source` finds a table's rows, `profile` its columns, and `read_stripe` turns rows into arrays.
+`to_arrow`, `to_pandas` and `export` are the way back.
+"""
+
+from micefleet.tables.exporting import export
+from micefleet.tables.opening import open_source
+from micefleet.tables.profiling import conform, profile
+from micefleet.tables.restoring import to_arrow, to_pandas
+from micefleet.tables.source import Part, Source
+from micefleet.tables.stripes import read_stripe
+
+__all__ = [
+    "Part",
+    "Source",
+    "conform",
+    "export",
+    "open_source",
+    "profile",
+    "read_stripe",
+    "to_arrow",
+    "to_pandas",
+]

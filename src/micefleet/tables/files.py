@@ -1,0 +1,196 @@
+"""Finding the files behind a path, folder or glob, and opening them wherever they are."""
+
+import glob
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+import obstore
+import pyarrow as pa
+
+from micefleet.errors import InputError
+from micefleet.locations import Entry, Location
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
+_FORMATS = {
+    suffix: name
+    for name, suffixes in {
+        "parquet": ".parquet .parq .pq",
+        "csv": ".csv .tsv .tab .psv .txt .dat",
+        "excel": ".xlsx .xlsm .xlsb .xls .ods",
+        "stata": ".dta",
+        "spss": ".sav .zsav",
+        "sas": ".sas7bdat .xpt",
+    }.items()
+    for suffix in suffixes.split()
+}
+_WILDCARD = re.compile(r"[*?\[]")
+_FETCH_WHOLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class File:
+    folder: Location
+    key: str
+    size: int
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.folder.url.rstrip('/')}/{self.key}"
+
+    @property
+    def compression(self) -> str | None:
+        return _COMPRESSIONS.get(PurePosixPath(self.key).suffix.lower())
+
+    @property
+    def format(self) -> str | None:
+        name = PurePosixPath(self.key.lower())
+        return _FORMATS.get((name.with_suffix("") if self.compression else name).suffix)
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        """The values that Hive-style folder names give to every row."""
+        pairs = (folder.split("=", 1) for folder in self.key.split("/")[:-1] if "=" in folder)
+        return {
+            unquote(k): None if v in ("__HIVE_DEFAULT_PARTITION__", "NULL") else unquote(v) for k, v in pairs
+        }
+
+    def open(self) -> pa.NativeFile:
+        if self.folder.is_local:
+            try:
+                return pa.OSFile(str(self))
+            except OSError as error:
+                raise InputError(f"Cannot open {self}: {os.strerror(error.errno or 0)}.") from None
+        if self.size <= _FETCH_WHOLE_BYTES:
+            return pa.BufferReader(self.folder.get(self.key))
+        return pa.PythonFile(_RemoteFile(self), "r")
+
+    @contextmanager
+    def read_as(self, format_name: str, *errors: type[Exception]) -> Iterator[None]:
+        """Turn a reader's complaints into a sentence that names the file."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, EOFError, *errors) as error:
+            cause = str(error).partition("\n")[0][:200].rstrip(".")
+            raise InputError(
+                f"Cannot read {self} as {format_name} ({cause}); repair it or set read.format."
+            ) from None
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = self._file.size if size < 0 else min(start + size, self._file.size)
+        return (
+            bytes(self._file.folder.get(self._file.key, start, self._position))
+            if self._position > start
+            else b""
+        )
+
+
+def find_files(path: str | os.PathLike[str]) -> list[File]:
+    """The files that `path` names, with part-2 before part-10. Marker and hidden files are left out."""
+    if not os.fspath(path):
+        raise InputError("The input path is empty; name a file, folder or glob.")
+    location = Location.parse(path)
+    parent, _, name = location.url.rpartition("/")
+    if not parent.endswith(":/") and (entry := _entry(folder := Location(parent or "/"), name)):
+        return [File(folder, entry.key, entry.size, entry.version)]
+    segments = location.url.split("/")
+    fixed = next((n for n, segment in enumerate(segments) if _is_pattern(segments[: n + 1])), len(segments))
+    folder, pattern = Location("/".join(segments[:fixed]) or "/"), segments[fixed:]
+    found = [
+        File(folder, entry.key, entry.size, entry.version)
+        for entry in _entries(folder, pattern)
+        if not any(_is_hidden(segment) for segment in entry.key.split("/"))
+    ]
+    if not found:
+        raise InputError(f"The input {location} does not exist or holds no files; check the path.")
+    if any((folder / log).entries() for log in ("_delta_log", ".hoodie")):
+        raise InputError(
+            f"{folder} is a Delta or Hudi table, whose files include deleted rows; export it as Parquet."
+        )
+    return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.key))
+
+
+def _is_pattern(segments: list[str]) -> bool:
+    return bool(_WILDCARD.search(segments[-1])) and not Path("/".join(segments)).exists()
+
+
+def _is_hidden(name: str) -> bool:
+    return (name.startswith((".", "_", "~$")) and "=" not in name) or name.endswith(("_$folder$", ".crc"))
+
+
+def _entry(folder: Location, key: str) -> Entry | None:
+    if folder.is_local:
+        path = Path(folder.url, key)
+        try:
+            status = path.stat()
+        except (OSError, ValueError):
+            return None
+        return Entry(key, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}") if path.is_file() else None
+    try:
+        with folder._reaching(key) as (store, path_in_store):
+            found = obstore.head(store, path_in_store)
+    except FileNotFoundError:
+        return None
+    return Entry(key, found["size"], found["e_tag"] or str(found["last_modified"]))
+
+
+def _entries(folder: Location, pattern: list[str]) -> list[Entry]:
+    if folder.is_local:
+        patterns = ["/".join(pattern), "/".join([*pattern, "**"])]
+        keys = {key for each in patterns for key in glob.glob(each, root_dir=folder.url, recursive=True)}  # noqa: PTH207
+        return [entry for key in keys if (entry := _entry(folder, key))]
+    try:
+        return [entry for entry in folder.entries() if _matches(entry.key.split("/"), pattern)]
+    except FileNotFoundError:
+        return []
+
+
+def _matches(segments: list[str], pattern: list[str]) -> bool:
+    """Whether the pattern names this file, or a folder above it."""
+    if not pattern or not segments:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(segments, pattern[1:]) or _matches(segments[1:], pattern)
+    return fnmatchcase(segments[0], pattern[0]) and _matches(segments[1:], pattern[1:])
+
+
+def partition_types(files: list[File]) -> dict[str, pa.DataType]:
+    """Folder names hold integers if all are written as such, and text otherwise."""
+    integer: dict[str, bool] = {}
+    for file in files:
+        for name, value in file.partition.items():
+            whole = value is None or bool(re.fullmatch(r"0|-?[1-9]\d{0,17}", value))
+            integer[name] = integer.get(name, True) and whole
+    return {name: pa.int64() if whole else pa.string() for name, whole in integer.items()}
+
+
+def with_partition(table: pa.Table, file: File) -> pa.Table:
+    """The table with the columns that its folder names stand for, as text."""
+    for name, value in file.partition.items():
+        if name not in table.column_names:
+            table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), table.num_rows))
+    return table

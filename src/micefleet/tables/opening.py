@@ -1,0 +1,99 @@
+"""Choosing the reader for whatever the user passed as a table."""
+
+import os
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from micefleet.errors import InputError
+from micefleet.locations import Location
+from micefleet.settings import Settings
+from micefleet.tables.files import File, find_files
+from micefleet.tables.parquet import adopt_pandas_metadata, open_parquet
+from micefleet.tables.source import HeldPiece, Source, check_names, common_layout
+from micefleet.tasks import Mapper
+
+
+def open_source(table: Any, settings: Settings, mapper: Mapper) -> Source:
+    """Find the rows of a pandas, Dask or Polars frame, an Arrow table, or a file, folder or glob."""
+    if isinstance(table, str | os.PathLike):
+        source = _open_files(table, settings, mapper)
+    else:
+        source = _open_frame(table)
+    if not source.rows or len(source.layout) == len(source.index):
+        lacking = "columns" if source.rows else "rows"
+        raise InputError(f"The table is empty: {source.name} has no {lacking}; check the input.")
+    check_names([name for name in source.layout.names if name not in source.index], "The table")
+    return source
+
+
+def _open_frame(table: Any) -> Source:
+    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(table).__mro__}
+    if ("pandas", "DataFrame") in classes:
+        from micefleet.tables.frames import open_pandas
+
+        return open_pandas(table)
+    if ("dask", "DataFrame") in classes:
+        from micefleet.tables.dask_frames import open_dask
+
+        return open_dask(table)
+    if ("polars", "LazyFrame") in classes:
+        return _open_frame(table.collect())
+    if ("polars", "DataFrame") in classes:
+        return _open_arrow(table.to_arrow(), "Polars DataFrame")
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return _open_arrow(pa.table(table), "Arrow table")
+    raise InputError(
+        f"Cannot impute a {type(table).__name__}; pass a pandas, Dask or Polars DataFrame, an Arrow table or a path."
+    )
+
+
+def _open_arrow(table: pa.Table, name: str) -> Source:
+    check_names(table.column_names, "The table")
+    source = Source(name, [HeldPiece(table)], common_layout([table.schema]))
+    adopt_pandas_metadata(source, [table.schema])
+    return source
+
+
+def _open_files(path: str | os.PathLike[str], settings: Settings, mapper: Mapper) -> Source:
+    name = str(Location.parse(path))
+    files = [file for file in find_files(path) if file.size]
+    if not files:
+        raise InputError(f"The table is empty: {name} holds no bytes; check the export that wrote it.")
+    format_name, files = _of_one_format(name, files, settings.read.format)
+    if format_name == "parquet":
+        source = open_parquet(name, files, mapper)
+    elif format_name in ("csv", "excel"):
+        from micefleet.tables.text.opening import open_text
+
+        source = open_text(name, files, format_name, settings, mapper)
+    else:
+        from micefleet.tables.labelled_files import open_labelled
+
+        source = open_labelled(name, files, format_name)
+    source.stamp = xxhash.xxh3_128_hexdigest(repr([(f.key, f.size, f.version) for f in files]).encode())
+    if files[0].folder.is_local and format_name in ("parquet", "csv"):
+        source.local_paths = sorted({str(files[0]), str(files[-1])})
+    return source
+
+
+def _of_one_format(name: str, files: list[File], wanted: str | None) -> tuple[str, list[File]]:
+    """The format, and the files that have it. Hive and Athena write data files with no suffix."""
+    if len(files) > 1:
+        notes = (".md", ".json", ".yaml", ".yml", ".log", "readme", "readme.txt")
+        files = [file for file in files if not file.key.lower().endswith(notes)] or files
+    formats = sorted({file.format for file in files if file.format})
+    if wanted:
+        return wanted, [file for file in files if file.format in (wanted, None)] or files
+    if len(formats) > 1:
+        raise InputError(
+            f"{name} mixes {' and '.join(formats)} files; choose some with a glob or read.format."
+        )
+    if formats:
+        return formats[0], files
+    if files[0].open().read(4) == b"PAR1":
+        return "parquet", files
+    raise InputError(
+        f"Cannot tell the format of {files[0]} from its name; set read.format, for example to csv."
+    )

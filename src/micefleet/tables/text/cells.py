@@ -1,0 +1,195 @@
+"""Text cells to typed values.
+
+A piece is first *settled*: a column of plain numbers or ISO times is converted at once, and any other
+becomes a dictionary, so that the work on its spellings is done once for each distinct cell.
+"""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from micefleet.tables import arrays
+from micefleet.tables.source import Spellings
+from micefleet.tables.text.dates import parse_dates
+
+#: What programs write for a gap. These are gaps in text columns too.
+MACHINE_MARKS = (
+    "NULL",
+    "NaN",
+    "nan",
+    "<NA>",
+    "NaT",
+    r"\N",
+    ".",
+    "#N/A",
+    "#NULL!",
+    "#DIV/0!",
+    "#VALUE!",
+    "#NUM!",
+    "#REF!",
+    "#NAME?",
+)
+#: Gaps among numbers and dates, and perhaps among text.
+NA_MARKS = ("NA", "N/A", "n/a")
+GAP_MARKS = (
+    *MACHINE_MARKS,
+    *NA_MARKS,
+    "na",
+    "Na",
+    "N/a",
+    "n.a.",
+    "N.A.",
+    "null",
+    "Null",
+    "NAN",
+    "-nan",
+    "None",
+    "-",
+    "--",
+    "?",
+    "..",
+    "\u2013",
+    "\u2014",
+)
+TEXT = pa.dictionary(pa.int32(), pa.string())
+TYPES = {
+    "empty": pa.float64(),
+    "integer": pa.int64(),
+    "unsigned": pa.uint64(),
+    "fraction": pa.float64(),
+    "boolean": pa.bool_(),
+    "time": pa.timestamp("us"),
+    "zoned": pa.timestamp("us", "UTC"),
+    "text": TEXT,
+}
+_PROBE = 40
+_PLAIN = (
+    (pa.int64(), re.compile(r"-?\d{1,18}")),
+    (pa.float64(), re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")),
+    (TYPES["time"], re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")),
+    (TYPES["zoned"], re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[-+][\d:]+)")),
+)
+_SHOWS_DECIMAL_POINT = re.compile(r"-?(0|\d{4,})\.\d+|-?\d+\.(\d\d?|\d{4,})")
+
+
+def without_blank_rows(table: pa.Table, nulls_are_blank: bool) -> pa.Table:
+    blank = None
+    for column in table.columns:
+        found = column if blank is None else column.take(blank)
+        empty = pc.or_(pc.equal(found, ""), pc.utf8_is_space(found)).fill_null(nulls_are_blank).to_numpy()
+        blank = np.flatnonzero(empty) if blank is None else blank[empty]
+        if not len(blank):
+            return table
+    return table.take(np.delete(np.arange(table.num_rows), blank))  # type: ignore[arg-type]
+
+
+def settle(table: pa.Table, as_text: frozenset[str] = frozenset()) -> pa.Table:
+    """A converted column notes in its metadata which gap marks it had."""
+    fields, columns = [], []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        texts = arrays.single(column)
+        array, marks = (None if name in as_text else _plain(texts)) or (texts.dictionary_encode(), {})
+        fields.append(pa.field(name, array.type, metadata={"marks": json.dumps(marks)} if marks else None))
+        columns.append(array)
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+
+
+def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
+    probe = [cell for cell in texts[: 50 * _PROBE].drop_null()[:_PROBE].to_pylist() if cell not in GAP_MARKS]
+    target = next((kind for kind, pattern in _PLAIN if all(map(pattern.fullmatch, probe))), None)
+    if (
+        not probe
+        or target is None
+        or (target == pa.float64() and not any(map(_SHOWS_DECIMAL_POINT.fullmatch, probe)))
+    ):
+        return None
+    offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+    content, lengths = np.frombuffer(texts.buffers()[2], np.uint8), np.diff(offsets)
+    first, second = content.take(offsets[:-1], mode="clip"), content.take(offsets[:-1] + 1, mode="clip")
+    if ((first == ord("0")) & (second != ord(".")) & (lengths > 1)).any():
+        return None
+    marks: dict[str, int] = {}
+    last = content.take(offsets[1:] - 1, mode="clip")
+    if len(odd := np.flatnonzero((last - np.uint8(ord("0")) > 9) & (lengths > 0))):
+        found = texts.take(odd)
+        marked = pc.is_in(found, pa.array(GAP_MARKS))
+        marks = {each["values"]: each["counts"] for each in found.filter(marked).value_counts().to_pylist()}
+        gaps = arrays.nulls_of(texts)
+        gaps[odd[marked.to_numpy(zero_copy_only=False)]] = True
+        validity = pa.py_buffer(np.packbits(~gaps, bitorder="little"))
+        texts = pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), texts.buffers()[2], validity)
+    try:
+        return texts.cast(target), marks
+    except pa.ArrowInvalid:
+        return None
+
+
+def settled_wrongly(table: pa.Table, spellings: Spellings) -> frozenset[str]:
+    """The columns that looked like numbers or times in this piece, but are something else in the whole table."""
+
+    def fits(found: pa.DataType, spelling: dict[str, Any]) -> bool:
+        wanted = TYPES[spelling["type"]]
+        return found in (TEXT, wanted) or (
+            found == pa.int64() and spelling["type"] in ("fraction", "unsigned", "empty")
+        )
+
+    return frozenset(
+        f.name for f in table.schema if f.name in spellings and not fits(f.type, spellings[f.name])
+    )
+
+
+def decode(table: pa.Table, spellings: Spellings) -> pa.Table:
+    named = zip(table.column_names, table.columns, strict=True)
+    return arrays.table_of(
+        {name: _decode(arrays.single(cells), spellings[name]) for name, cells in named if name in spellings}
+    )
+
+
+def trimmed(texts: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(texts)
+
+
+def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
+    target, gaps = TYPES[spelling["type"]], spelling["gaps"]
+    if spelling["type"] == "empty":
+        return pa.nulls(len(array), target)
+    if types.is_string(array.type):
+        array = array.dictionary_encode()
+    if types.is_dictionary(array.type):
+        texts = trimmed(array.dictionary)
+        marks = ["", *gaps, *(() if target == TEXT else GAP_MARKS)]
+        texts = pc.if_else(pc.is_in(texts, pa.array(marks)), pa.scalar(None, pa.string()), texts)
+        if target == TEXT:
+            labels = _respelled(texts, spelling["labels"]).dictionary_encode()
+            return pa.DictionaryArray.from_arrays(
+                labels.indices.take(array.indices), labels.dictionary, safe=False
+            )
+        array = _convert(texts, target, spelling).take(array.indices)
+    array = array.cast(target, safe=False)
+    for code in gaps:
+        with suppress(pa.ArrowInvalid):
+            array = pc.if_else(pc.equal(array, pa.scalar(code).cast(target)), pa.scalar(None, target), array)
+    return array
+
+
+def _respelled(texts: pa.Array, labels: dict[str, str]) -> pa.Array:
+    if not labels:
+        return texts
+    return pc.coalesce(pa.array(labels.values()).take(pc.index_in(texts, pa.array(labels.keys()))), texts)
+
+
+def _convert(texts: pa.Array, target: pa.DataType, spelling: dict[str, Any]) -> pa.Array:
+    if types.is_boolean(target):
+        return pc.equal(pc.utf8_lower(texts), "true")
+    if types.is_timestamp(target):
+        dates = parse_dates(texts.fill_null(""), spelling["day_first"], spelling["date_format"])
+        return pa.array(dates.microseconds, target, mask=~dates.valid)
+    grouping = "," if spelling["decimal"] == "." else "."
+    bare = pc.replace_substring_regex(texts, f"^\\+|[{grouping} '\u2019\u00a0\u202f]", "")
+    return pc.replace_substring(pc.replace_substring(bare, ",", "."), "\u2212", "-").cast(target)

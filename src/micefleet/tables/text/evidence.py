@@ -1,0 +1,170 @@
+"""What the cells of a text column look like, summed over pieces in bounded space."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from micefleet.settings import Settings
+from micefleet.tables import arrays
+from micefleet.tables.text.cells import GAP_MARKS, trimmed
+from micefleet.tables.text.dates import SHORT_YEAR, matches, parse_dates
+
+MAX_WORDS = 20_000
+FEW = 20
+_SIGN, _GAP = "[-+\u2212]?", " '\u2019\u00a0\u202f"
+_NUMBER = (
+    "^"
+    + _SIGN
+    + r"((\d+|[1-9]\d{0,2}([GROUP"
+    + _GAP
+    + r"]\d{3})+|[1-9]\d?(,\d\d)+,\d{3}INDIAN)([POINT]\d*)?|[POINT]\d+)([eE][-+]?\d+)?$"
+)
+_WITH_POINT = (
+    _NUMBER.replace("GROUP", ",").replace("POINT", ".").replace("INDIAN", "") + "|(?i)^[-+]?inf(inity)?$"
+)
+_WITH_COMMA = (
+    _NUMBER.replace("GROUP", ".").replace("POINT", ",").replace(r"|[1-9]\d?(,\d\d)+,\d{3}INDIAN", "")
+)
+_DRESSED = r"^[-(]?[$\x{20ac}\x{a3}\x{a5}] ?-?\d[\d.,]*\)?$|^-?\d[\d.,]*( ?[%$\x{20ac}\x{a3}]| [\pL\x{b0}/]{1,6}\d?)$"
+
+
+@dataclass
+class Evidence:
+    """Cells are counted by *class*. A cell is one of empty, mark, number, date and word, and can be others too."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    #: The first row and text of each class.
+    first: dict[str, tuple[int, str]] = field(default_factory=dict)
+    #: How often each gap mark and each word occurs. `words` is None past `MAX_WORDS`.
+    marks: Counter[str] = field(default_factory=Counter)
+    words: Counter[str] | None = field(default_factory=Counter)
+    #: Distinct numbers, up to a few more than `FEW`.
+    numbers: set[str] = field(default_factory=set)
+
+    def add(self, later: "Evidence", offset: int) -> None:
+        """`offset` is the table's row number of the first row of `later`."""
+        self.counts.update(later.counts)
+        self.marks.update(later.marks)
+        self.first = {name: (row + offset, text) for name, (row, text) in later.first.items()} | self.first
+        if self.words is not None and later.words is not None:
+            self.words.update(later.words)
+        if later.words is None or len(self.words or ()) > MAX_WORDS:
+            self.words = None
+        if len(self.numbers) <= FEW:
+            self.numbers |= later.numbers
+
+
+def gap_codes(name: str, settings: Settings) -> list[str]:
+    codes = (*settings.read.missing_codes, *settings.column(name).missing_codes)
+    return [str(int(code)) if isinstance(code, float) and code.is_integer() else str(code) for code in codes]
+
+
+def gather(table: pa.Table, settings: Settings) -> dict[str, Evidence]:
+    """The evidence of a settled piece."""
+    found = {}
+    for column, cells in zip(table.schema, table.columns, strict=True):
+        array = arrays.single(cells)
+        if types.is_dictionary(array.type):
+            found[column.name] = _of_text(array, gap_codes(column.name, settings), settings.read.date_format)
+        else:
+            found[column.name] = _of_plain(array, json.loads((column.metadata or {}).get(b"marks", "{}")))
+    return found
+
+
+def _of_plain(array: pa.Array, marks: dict[str, int]) -> Evidence:
+    if types.is_timestamp(array.type):
+        classes = ["date", "zoned" if array.type.tz else "local"]
+    else:
+        classes = ["number"] if types.is_integer(array.type) else ["number", "point", "has_point"]
+    row = int(np.argmin(arrays.nulls_of(array)))
+    evidence = Evidence(Counter(dict.fromkeys(classes, len(array) - array.null_count)), marks=Counter(marks))
+    evidence.counts["empty"] = array.null_count - evidence.marks.total()
+    evidence.first = dict.fromkeys(classes, (row, str(array[row].as_py())))
+    if "number" in classes:
+        distinct = array[:200].unique()
+        distinct = (distinct if len(distinct) > FEW + 1 else array.unique()).drop_null()
+        evidence.numbers = set(map(str, distinct[: FEW + 1].to_pylist()))
+        if types.is_integer(array.type) and pc.min(array).as_py() < 0:
+            evidence.counts["negative"] = 1
+    return evidence
+
+
+def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Evidence:
+    texts, positions = trimmed(array.dictionary), array.indices.fill_null(len(array.dictionary)).to_numpy()
+    counts = np.bincount(positions, minlength=len(texts) + 1)[:-1]
+    evidence = Evidence(Counter(empty=array.null_count))
+
+    def among(listed: list[str]) -> np.ndarray:
+        return pc.is_in(texts, pa.array(listed, pa.string())).to_numpy(zero_copy_only=False)
+
+    def counted(chosen: np.ndarray) -> Counter[str]:
+        total: Counter[str] = Counter()
+        for text, count in zip(texts.filter(chosen).to_pylist(), counts[chosen].tolist(), strict=True):
+            total[text] += count
+        return total
+
+    coded = among(codes)
+    classes = {"empty": among([""]), "mark": among(list(GAP_MARKS)) & ~coded}
+    rest = ~(coded | classes["empty"] | classes["mark"])
+    if len(rows := np.flatnonzero(rest & matches(texts, r"\d|(?i)^[-+]?inf"))):
+        for name, chosen in _classify(texts.take(rows), date_format).items():
+            classes[name] = np.zeros(len(texts), bool)
+            classes[name][rows] = chosen
+        rest &= ~(classes["number"] | classes["date"])
+        evidence.numbers = set(texts.filter(classes["number"])[: FEW + 1].to_pylist())
+    classes["word"] = rest
+    for name, chosen in classes.items():
+        if chosen.any():
+            # A dictionary lists cells in order of appearance.
+            position = int(np.argmax(chosen))
+            evidence.counts[name] += int(counts[chosen].sum())
+            evidence.first[name] = int(np.argmax(positions == position)), texts[position].as_py()
+    evidence.marks = counted(classes["mark"])
+    evidence.words = counted(rest) if rest.sum() <= 2 * MAX_WORDS else None
+    return evidence
+
+
+def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]:
+    by_point, by_comma = matches(texts, _WITH_POINT), matches(texts, _WITH_COMMA)
+    by_day, by_month = parse_dates(texts, True, date_format), parse_dates(texts, False, date_format)
+    date = by_day.valid | by_month.valid
+    number = (by_point | by_comma) & ~date
+    classes = {"number": number, "date": date}
+    if number.any():
+        has_point, has_comma = number & matches(texts, "[.eEiI]"), number & matches(texts, "[,eEiI]")
+        classes |= {
+            "point": number & ~by_comma & matches(texts, "[.,]"),
+            "comma": number & ~by_point,
+            "has_point": has_point,
+            "has_comma": has_comma,
+            "either_point": by_point & by_comma & has_point & ~has_comma,
+            "either_comma": by_point & by_comma & has_comma & ~has_point,
+            "negative": number & matches(texts, "^[-\u2212]"),
+            "code": number & matches(texts, r"^\+?0\d+$|^\+\d{9,}$"),
+        }
+        long = np.flatnonzero(number & matches(texts, r"^[-+]?\d{19,}$"))
+        for name, limit in (("unsigned", 2**63), ("overlong", 2**64)):
+            classes[name] = np.zeros(len(texts), bool)
+            classes[name][long] = [
+                not -(2**63) <= int(text[:30]) < limit for text in texts.take(long).to_pylist()
+            ]
+    if date.any():
+        zoned = by_day.zoned | by_month.zoned
+        classes |= {
+            "day_first": date & ~by_month.valid,
+            "month_first": date & ~by_day.valid,
+            "either_order": by_day.valid & by_month.valid & (by_day.microseconds != by_month.microseconds),
+            "zoned": date & zoned,
+            "local": date & ~zoned,
+        }
+    if (word := ~(number | date)).any():
+        classes |= {
+            "short_year": word & matches(texts, SHORT_YEAR),
+            "dressed": word & matches(texts, _DRESSED),
+        }
+    return classes

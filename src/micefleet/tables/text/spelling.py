@@ -1,0 +1,255 @@
+"""Deciding from the evidence of all rows how each text column is read, or that the file does not say."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from micefleet.errors import InputError
+from micefleet.schema import CATEGORICAL_KINDS
+from micefleet.settings import ColumnSettings, Settings
+from micefleet.tables.kinds import is_identifier, stray_word
+from micefleet.tables.source import Source, Spellings
+from micefleet.tables.text.cells import MACHINE_MARKS, NA_MARKS, TYPES
+from micefleet.tables.text.evidence import FEW, Evidence, gap_codes
+
+Spelling = dict[str, Any]
+
+
+def spell(
+    evidence: dict[str, Evidence], semicolons: bool, source: Source, settings: Settings, trained: Spellings
+) -> tuple[pa.Schema, Spellings]:
+    measured = [
+        each
+        for each in evidence.values()
+        if each.counts["number"] + each.counts["date"] > each.counts["word"]
+    ]
+    judge = _Judge(
+        source,
+        settings,
+        habits=sum((each.counts for each in measured), Counter()),
+        marks={mark for each in measured for mark in each.marks},
+        has_empty_cells=any(each.counts["empty"] for each in evidence.values()),
+        semicolons=semicolons,
+    )
+    spellings = {
+        name: judge.column(name, evidence[name], trained.get(name, {})) for name in source.layout.names
+    }
+    return pa.schema([(name, TYPES[spelling["type"]]) for name, spelling in spellings.items()]), spellings
+
+
+@dataclass
+class _Judge:
+    source: Source
+    settings: Settings
+    #: What the table's columns of numbers and dates show of its writer: classes of cells, and gap marks.
+    habits: Counter[str]
+    marks: set[str]
+    has_empty_cells: bool
+    semicolons: bool
+
+    def column(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
+        options, counts = self.settings.column(name), seen.counts
+        gaps = gap_codes(name, self.settings)
+        typed = counts["number"] + counts["date"]
+        if trained.get("type") == "text" or _is_declared_text(options, seen):
+            return self._text(name, seen, gaps, trained)
+        if not typed and not counts["word"]:
+            real = seen.marks.keys() & {*self.settings.read.real_levels, *map(str, options.levels or ())}
+            return self._text(name, seen, gaps, trained) if real else {"type": "empty", "gaps": gaps}
+        if not typed and seen.words and {word.lower() for word in seen.words} <= {"true", "false"}:
+            return {"type": "boolean", "gaps": gaps}
+        if counts["word"] or (counts["number"] and counts["date"]):
+            if options.kind not in CATEGORICAL_KINDS and not options.levels and not options.merge:
+                self._refuse_strays(name, seen, options)
+            return self._text(name, seen, gaps, trained)
+        if counts["date"]:
+            return {**self._dates(name, seen, trained), "gaps": gaps}
+        codes = counts["code"] or counts["overlong"] or (counts["unsigned"] and counts["negative"])
+        if codes and options.kind not in ("continuous", "count") and not counts["point"] + counts["comma"]:
+            return self._text(name, seen, gaps, trained)
+        return {**self._numbers(name, seen, trained), "gaps": gaps}
+
+    def _cite(self, seen: Evidence, cell_class: str) -> str:
+        row, text = seen.first[cell_class]
+        return f"{text[:80]!r} in {self.source.locate(row)}"
+
+    def _refuse_strays(self, name: str, seen: Evidence, options: ColumnSettings) -> None:
+        counts = seen.counts
+        kinds_of_words = FEW + 1 if seen.words is None else len(seen.words)
+        if 2 * counts["short_year"] > counts["word"] and counts["short_year"] > counts["number"]:
+            raise InputError(
+                f"Column {name!r} has dates with no century, such as {self._cite(seen, 'short_year')}; "
+                "set read.date_format, for example to %d/%m/%y."
+            )
+        if 2 * counts["dressed"] > counts["word"] + counts["number"] and kinds_of_words > FEW:
+            raise InputError(
+                f"Column {name!r} has units in its cells, such as {self._cite(seen, 'dressed')}; "
+                "remove them, or set the column's kind to nominal or id."
+            )
+        usual, other = ("date", "number") if counts["date"] > counts["number"] else ("number", "date")
+        strays = counts["word"] + counts[other]
+        if options.kind not in ("continuous", "count", "datetime"):
+            varied = len(seen.numbers) > FEW // 2 or counts["date"] > FEW // 2
+            # Codes such as ticket numbers mix digits and letters in many ways.
+            mixed_codes = (
+                kinds_of_words > FEW
+                and 20 * strays > counts[usual]
+                and not counts["point"] + counts["comma"] + counts["date"]
+            )
+            if mixed_codes or (strays > counts[usual] and not (varied and kinds_of_words <= 3)):
+                return
+        row, word = min(seen.first[each] for each in ("word", other) if each in seen.first)
+        raise stray_word(name, word, self.source.locate(row), f"{usual}s")
+
+    def _settle(
+        self, name: str, seen: Evidence, one: str, other: str, given: bool | None, remedy: str
+    ) -> bool | None:
+        """Whether the column follows the convention `one` rather than `other`; None if nothing tells."""
+        if seen.counts[one] and seen.counts[other]:
+            raise InputError(
+                f"Column {name!r} mixes two spellings, {self._cite(seen, one)} and {self._cite(seen, other)}; "
+                "use one throughout."
+            )
+        if given is not None and seen.counts[against := other if given else one]:
+            raise InputError(
+                f"Column {name!r} has {self._cite(seen, against)}, against {remedy}; correct one of them."
+            )
+        for counts in (seen.counts, self.habits):
+            if given is None and bool(counts[one]) != bool(counts[other]):
+                given = bool(counts[one])
+        return given
+
+    def _numbers(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
+        counts, given = seen.counts, self.settings.read.decimal
+        point = self._settle(name, seen, "point", "comma", given and given == ".", "read.decimal")  # type: ignore[arg-type]
+        if point is None and trained.get("settled"):
+            point = trained["decimal"] == "."
+        unclear = "either_comma" if counts["either_comma"] else "either_point"
+        doubtful = counts["either_comma"] or (
+            counts["either_point"] and (self.semicolons or self.habits["comma"])
+        )
+        if point is None and doubtful:
+            raise InputError(
+                f"Column {name!r} has {self._cite(seen, unclear)}, which is ambiguous: the mark may separate "
+                "decimals or thousands; set read.decimal to '.' or ','."
+            )
+        fractional = counts["has_comma" if point is False else "has_point"] or counts["overlong"]
+        kind = "fraction" if fractional else "unsigned" if counts["unsigned"] else "integer"
+        return {"type": kind, "decimal": "," if point is False else ".", "settled": point is not None}
+
+    def _dates(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
+        reading = self.settings.read
+        day_first = self._settle(name, seen, "day_first", "month_first", reading.day_first, "read.day_first")
+        if day_first is None and trained.get("settled"):
+            day_first = trained.get("day_first")
+        if day_first is None and seen.counts["either_order"]:
+            raise InputError(
+                f"Column {name!r} has the date {self._cite(seen, 'either_order')}, which is ambiguous: the day or "
+                "the month may come first; set read.day_first to true or false."
+            )
+        zoned = self._settle(name, seen, "zoned", "local", None, "")
+        return {
+            "type": "zoned" if zoned else "time",
+            "day_first": bool(day_first),
+            "date_format": reading.date_format,
+            "settled": day_first is not None,
+        }
+
+    def _text(self, name: str, seen: Evidence, gaps: list[str], trained: Spelling) -> Spelling:
+        options = self.settings.column(name)
+        merged = [old for olds in options.merge.values() for old in olds]
+        declared = [str(label) for label in (*(options.levels or ()), *merged)]
+        marks = [mark for mark in seen.marks if mark not in (*declared, *self.settings.read.real_levels)]
+        gaps = gaps + sorted(mark for mark in marks if self._is_gap(name, mark, seen, options, trained))
+        words = (seen.words or Counter()) + Counter(
+            {mark: n for mark, n in seen.marks.items() if mark not in gaps}
+        )
+        identifies = options.kind == "id" or (
+            not options.kind and is_identifier(name, len(words), words.total())
+        )
+        # A training table's labels, so that a new table's YES is its Yes.
+        known = [*declared, *trained.get("known", ())]
+        labels = {} if identifies and not declared else _one_spelling_each(words, known)
+        if declared:
+            labels |= _numbers_as_declared(seen.numbers, declared)
+        kept = [] if identifies else sorted({labels.get(word, word) for word in words})
+        return {"type": "text", "gaps": gaps, "labels": labels, "known": kept}
+
+    def _is_gap(
+        self, name: str, mark: str, seen: Evidence, options: ColumnSettings, trained: Spelling
+    ) -> bool:
+        if mark in trained.get("known", ()):
+            return False
+        if mark in MACHINE_MARKS or mark in trained.get("gaps", ()):
+            return True
+        if mark not in NA_MARKS:
+            return mark in self.marks and mark != "None" if not options.levels else mark.lower() != "none"
+        if options.levels or seen.words is None:
+            return True
+        # Namibia, North America: NA fits among other codes in capitals.
+        among_codes = (
+            mark == "NA" and bool(seen.words) and all(re.fullmatch("[A-Z]{2,5}", word) for word in seen.words)
+        )
+        among_codes &= not {word.lower() for word in seen.words} <= {"yes", "no", "true", "false"}
+        among_codes &= any(len(word) == 2 for word in seen.words) or "EMEA" in seen.words
+        if among_codes and mark not in self.marks and self.has_empty_cells:
+            return False
+        if not among_codes and (mark in self.marks or not seen.counts["empty"]):
+            return True
+        raise InputError(
+            f"Column {name!r} has {mark!r}, which is ambiguous: it may be a level or a gap; list it in "
+            "read.real_levels or read.missing_codes, or declare the column's levels."
+        )
+
+
+def _is_declared_text(options: ColumnSettings, seen: Evidence) -> bool:
+    """Identifiers keep their spelling unless they are plain integers, and so do levels declared as text."""
+    if options.kind == "id":
+        others = (
+            "word",
+            "code",
+            "overlong",
+            "unsigned",
+            "has_comma",
+            "either_order",
+            "day_first",
+            "month_first",
+        )
+        return (
+            any(seen.counts[each] for each in others)
+            or bool(seen.counts["date"] and seen.counts["number"])
+            or bool(seen.counts["zoned"] and seen.counts["local"])
+        )
+    return any(
+        isinstance(level, str) and not re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?|(?i:true|false)", level)
+        for level in options.levels or ()
+    )
+
+
+def _numbers_as_declared(numbers: set[str], declared: list[str]) -> dict[str, str]:
+    return {
+        text: text[:-2]
+        for text in sorted(numbers)
+        if text.endswith(".0") and text[:-2] in declared and text not in declared
+    }
+
+
+def _folded(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+
+
+def _one_spelling_each(words: Counter[str], known: list[str]) -> dict[str, str]:
+    """Maps variants in case, spacing or Unicode form to the known spelling, or else the commonest."""
+    groups = defaultdict(list)
+    for word in sorted(words, key=lambda word: (-words[word], word)):
+        groups[_folded(word)].append(word)
+    # Genotypes such as AA, Aa and aa differ in nothing but case.
+    if len(groups) == 1 and all(len(word) <= 2 for word in words):
+        return {}
+    exact, chosen = set(known), {_folded(label): label for label in reversed(known)}
+    pairs = ((word, chosen.get(folded, group[0])) for folded, group in groups.items() for word in group)
+    return {word: usual for word, usual in pairs if word != usual and word not in exact}
