@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -128,8 +129,17 @@ def _maximise(
 
 
 def _fit_likelihood(family: Family, start: np.ndarray, rows: Rows) -> Fit:
-    optimum, converged = _maximise(family, lambda at: rows.total(partial(_sums, family, at))[0], start, rows)
-    (gradient, loglik, hessian), count = rows.total(partial(_sums, family, optimum))
+    latest: list[Any] = []
+
+    def evaluate(at: np.ndarray) -> Sums:
+        latest[:] = at, *rows.total(partial(_sums, family, at))
+        return latest[1]
+
+    optimum, converged = _maximise(family, evaluate, start, rows)
+    # The covariance needs the Hessian at the optimum, unless the last step was too short to change it.
+    if np.linalg.norm(optimum - latest[0]) > 1e-8:
+        evaluate(optimum)
+    optimum, (gradient, loglik, hessian), count = latest
     free = np.arange(len(start)) >= (not family.has_intercept)
     factor = Factor.of(hessian, free)
     step = factor.solve(gradient)

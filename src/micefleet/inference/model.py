@@ -44,6 +44,8 @@ class Model:
                 f"{response.label!r} is both the outcome and a predictor; remove it on the right."
             )
         model = cls(family, response, tuple(code_terms(products, schema, margins)), () in products, robust)
+        if empty := [term.label for term in model.terms if not term.names]:
+            raise InputError(f"The term {empty[0]!r} has only one level; remove it.")
         if model.size > MAX_PARAMETERS:
             raise InputError(f"The model has {model.size:,} parameters; keep to {MAX_PARAMETERS:,}.")
         return model

@@ -16,7 +16,7 @@ from micefleet.numerics.sums import add
 from micefleet.tasks import Mapper
 
 #: A design up to this size is kept by the task that fits it. A larger one is read again at each pass.
-HELD_BYTES = 256 << 20
+HELD_BYTES = 320 << 20
 
 Result = TypeVar("Result")
 

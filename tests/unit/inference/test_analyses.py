@@ -111,6 +111,7 @@ def test_terms_that_imputation_ignored_are_named():
 FAULTY = changed(
     twice=lambda frame: 2 * frame.x - frame.z + 1e9,
     constant=0.1,
+    single=pd.Categorical(["a"] * 400),
     spare=lambda frame: frame.g.cat.add_categories("d"),
     spare_first=lambda frame: frame.g.cat.set_categories(["-", "a", "b", "c"]),
     tell=lambda frame: frame.event + frame.z / 100,
@@ -126,6 +127,7 @@ FAULTY = changed(
         ("y ~ x + z + g + twice", "gaussian", "'twice' is collinear with 'x', 'z';"),
         ("y ~ twice + x + z", "gaussian", "'z' is collinear with"),
         ("event ~ x + constant", "binomial", "'constant' is constant"),
+        ("y ~ x + single", "gaussian", "only one level"),
         ("y ~ cr(x, df=4)", "gaussian", "constraints='center'"),
         ("y ~ spare", "gaussian", r"Level 'd' of 'spare' .* C\(spare, levels=\['a', 'b', 'c'\]\)"),
         ("y ~ x + spare_first", "gaussian", "Level '-'"),
