@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _BLOCK_ROWS = (65_536, 262_144)
+_USUAL_ROWS = 131_072
 _BLOCK_BYTES = 64 << 20
 _STRIPE_BYTES = (24 << 20, 256 << 20)
 # Blocks and stripes grow before there are more of them than this, since each pair of the two is a read.
@@ -27,7 +28,10 @@ class Geometry:
     def of(
         cls, rows: int, stored_row_bytes: int, working_row_bytes: int, block_rows: int | None = None
     ) -> "Geometry":
-        natural = min(_within(rows // _FEW[0], _BLOCK_ROWS), _BLOCK_BYTES // working_row_bytes)
+        natural = min(
+            _within(max(rows // _FEW[0], min(-(-rows // 8), _USUAL_ROWS)), _BLOCK_ROWS),
+            _BLOCK_BYTES // working_row_bytes,
+        )
         blocks = -(-rows // (block_rows or natural))
         if blocks > 4 and not block_rows:
             blocks += -blocks % 4

@@ -11,12 +11,13 @@ from functools import cached_property
 import numpy as np
 
 from micefleet.design.terms import Term
+from micefleet.numerics.kernels import standardise
 from micefleet.numerics.matrix import padded
 from micefleet.schema import Margin
 
 Values = Mapping[str, np.ndarray]
-# Squares of design values must fit in float32.
-_LARGEST = 1e18
+#: Among values, the key of an int64 that identifies each row.
+IDENTITIES = "\0identities"
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,15 @@ class Field:
     centres: np.ndarray
     scales: np.ndarray
 
-    def raw(self, values: Values, identities: np.ndarray) -> np.ndarray:
+    def raw(self, values: Values) -> np.ndarray:
         return values[self.sources[0]][None]
 
-    def encode(self, values: Values, identities: np.ndarray) -> np.ndarray:
+    def encode(self, values: Values) -> np.ndarray:
         """Shape (slots, rows)."""
-        standard = self.raw(values, identities) - self.centres[:, None]
-        standard /= self.scales[:, None]
-        cells = standard.clip(-_LARGEST, _LARGEST, out=standard).astype(np.float32, order="C")
-        np.putmask(cells, np.isnan(cells), 0)
+        raw = self.raw(values)
+        cells = np.empty(raw.shape, np.float32)
+        for slot, row in enumerate(raw):
+            standardise(np.require(row, np.float64, "CW"), self.centres[slot], self.scales[slot], cells[slot])
         return cells
 
 
@@ -45,7 +46,7 @@ class Field:
 class Indicators(Field):
     codes: np.ndarray
 
-    def encode(self, values: Values, identities: np.ndarray) -> np.ndarray:
+    def encode(self, values: Values) -> np.ndarray:
         return (values[self.sources[0]] == self.codes[:, None]).astype(np.float32)
 
 
@@ -53,7 +54,7 @@ class Indicators(Field):
 class TermField(Field):
     term: Term
 
-    def raw(self, values: Values, identities: np.ndarray) -> np.ndarray:
+    def raw(self, values: Values) -> np.ndarray:
         cells = self.term.evaluate(values)
         return np.where(np.isfinite(cells), cells, np.nan)
 
@@ -68,20 +69,19 @@ class LevelMeans(Field):
     #: Shape (slots, levels + 1, folds). The last level is for gaps and unknown levels.
     means: np.ndarray
 
-    def raw(self, values: Values, identities: np.ndarray) -> np.ndarray:
+    def raw(self, values: Values) -> np.ndarray:
         levels = np.fmin(values[self.sources[0]], self.means.shape[1] - 1).astype(np.intp)
-        return self.means[:, levels, fold_of(identities, self.means.shape[2])].astype(np.float64)
+        return self.means[:, levels, fold_of(values[IDENTITIES], self.means.shape[2])].astype(np.float64)
 
 
 def fold_of(identities: np.ndarray, folds: int) -> np.ndarray:
     # Multiplying by the golden ratio keeps a period in the rows from lining up with the folds.
-    return (
-        ((identities.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) % np.uint64(folds)
-    ).astype(np.intp)
+    mixed = identities.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed >> np.uint64(40)).astype(np.intp) % folds
 
 
 def robust_spread(quantiles: np.ndarray) -> float:
-    """Like a standard deviation, but blind to outliers. Where most values tie, their usual gap from the rest."""
+    """Like a standard deviation, but blind to outliers. If most values tie, the rest's usual distance."""
     low, median, high = np.quantile(quantiles, [0.16, 0.5, 0.84])
     if high > low:
         return float(high - low) / 2

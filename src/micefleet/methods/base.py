@@ -79,8 +79,11 @@ class Training(Protocol):
     def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         """The sum over blocks of a picklable function, on all rows or a fair sample of about this share."""
 
-    def cross_products(self) -> np.ndarray:
-        """Of the intercept, the predictors and the standardised target. Needs `Method.linear`."""
+    def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:
+        """Of the intercept, the predictors and the standardised target. Needs `Method.linear`.
+
+        Also their relative error. It is 0 if `precise`; otherwise large tables may trade digits for speed.
+        """
 
     def level_counts(self) -> np.ndarray: ...
 

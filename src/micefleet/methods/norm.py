@@ -5,8 +5,11 @@ import numpy as np
 from micefleet.design.fields import Design
 from micefleet.methods.base import Draw, Method, Recipients, Record, Target, Training, held_event
 from micefleet.methods.sample import fall_back
-from micefleet.numerics.least_squares import shrinking_least_squares
+from micefleet.numerics.least_squares import rounding_gain, shrinking_least_squares
 from micefleet.numerics.matrix import Matrix
+
+# In standard errors.
+_NEGLIGIBLE = 0.02
 
 
 class LinearMethod(Method):
@@ -15,11 +18,14 @@ class LinearMethod(Method):
     linear = True
 
     def fit(self, training: Training) -> Draw:
-        cross = training.cross_products()
-        rows = round(cross[0, 0])
-        if rows < 3:
-            return fall_back(training, f"{rows} rows are too few to fit")
-        fit = shrinking_least_squares(cross)
+        for precise in (False, True):
+            cross, error = training.cross_products(precise)
+            rows = round(cross[0, 0])
+            if rows < 3:
+                return fall_back(training, f"{rows} rows are too few to fit")
+            fit = shrinking_least_squares(cross)
+            if not error or error * rounding_gain(cross, fit) < _NEGLIGIBLE:
+                break
         coefficients, sigma = fit.draw(training.rng)
         events = held_event(training, fit.factor.identified)
         if fit.penalty:
@@ -52,7 +58,7 @@ class Norm(LinearMethod):
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         target = recipients.target
-        mean = predicted(recipients.matrix, draw).astype(np.float64) * target.scale + target.centre
+        mean = np.multiply(predicted(recipients.matrix, draw), target.scale, dtype=np.float64) + target.centre
         sd = draw.drawn[-1] * target.scale
         if recipients.bounds is None or sd == 0:
             return mean + sd * recipients.noise.normal()

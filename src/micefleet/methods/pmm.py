@@ -17,7 +17,7 @@ CLOSE = 0.1
 class PredictiveMeanMatching(LinearMethod):
     """Give each cell the value of an observed row with a like prediction.
 
-    1. Score donors and recipients with the same drawn coefficients. R mice scores donors with the fitted ones.
+    1. Score donors and recipients with the same drawn coefficients. R mice uses the fitted ones for donors.
     2. Bootstrap the donors.
     3. Take one of the 5 nearest, choosing afresh for each cell among tied scores.
     4. If that donor is not close, take one of the sqrt(donors) nearest instead, add the gap in scores to

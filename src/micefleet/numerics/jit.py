@@ -99,14 +99,20 @@ def splat(_: Any, value: Any) -> Any:
 
 
 @_operation
-def widen(_: Any, vector: Any) -> Any:
-    """The lanes as float64."""
+def like(_: Any, array: Any, vector: Any) -> Any:
+    """The lanes in the array's precision."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wide = context.get_value_type(signature.return_type)
-        return args[0] if args[0].type == wide else builder.fpext(args[0], wide)
+        change = builder.fpext if array.dtype.bitwidth > vector.dtype.bitwidth else builder.fptrunc
+        wanted = context.get_value_type(signature.return_type)
+        return args[1] if array.dtype == vector.dtype else change(args[1], wanted)
 
-    return _Vector(types.float64)(vector), emit
+    return _Vector(array.dtype)(array, vector), emit
+
+
+@_operation
+def plus(_: Any, left: Any, right: Any) -> Any:
+    return left(left, left), lambda context, builder, signature, args: builder.fadd(*args)
 
 
 @_operation
@@ -122,6 +128,12 @@ def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
         return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), args)
 
     return left(left, left, left), emit
+
+
+@_operation
+def fits_one_register(_: Any, array: Any) -> Any:
+    """Whether the array is float32, as a constant that the compiler can fold."""
+    return types.boolean(array), lambda *_: ir.IntType(1)(array.dtype == types.float32)
 
 
 @_operation

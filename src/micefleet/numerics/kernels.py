@@ -8,16 +8,18 @@ import numpy as np
 
 from micefleet.numerics.jit import (
     LANES,
+    fits_one_register,
     inlined,
     kernel,
     lane_sum,
+    like,
     load,
     multiply,
     multiply_add,
+    plus,
     prefetch,
     splat,
     store,
-    widen,
 )
 
 _AHEAD = 16
@@ -27,53 +29,64 @@ _LINE = 16
 @inlined
 def _prefetch_row(x: np.ndarray, rows: np.ndarray, position: int) -> None:
     width = x.shape[1]
-    start = rows[min(position, len(rows) - 1)] * width
+    start = rows[np.uint64(min(position, len(rows) - 1))] * width
     for offset in range(0, width, _LINE):
         prefetch(x, start + offset)
 
 
 @kernel
-def gram(x: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Sum of w x x' in float64. No weights at all means 1 each."""
-    width = x.shape[1]
-    height = 16 if width <= 32 else 64
-    total = np.zeros((width, width))
+def gram(x: np.ndarray, rows: np.ndarray, weights: np.ndarray, tiles: np.ndarray, total: np.ndarray) -> None:
+    """Set `total` to the sum of w x x'. No weights at all means 1 each.
+
+    `tiles` is work space of shape (2, height, width). Each run of `height` rows is summed in its
+    precision, and the runs are added in float64.
+    """
+    height, width = tiles.shape[1:]
     # A tile is kept in strips of LANES columns, so that the innermost loop reads two short runs.
-    tile = np.empty(width * height)
-    weighted = np.empty(width * height) if len(weights) else tile
+    weighted = height * width if len(weights) else 0
+    cells_at, zero = tiles.ravel(), like(tiles, splat(0.0))
     for first in range(0, len(rows), height):
-        count = min(height, len(rows) - first)
+        count, ahead = min(height, len(rows) - first), first + height
         for t in range(count):
-            _prefetch_row(x, rows, first + t + _AHEAD)
             start = rows[first + t] * width
             for j in range(0, width, LANES):
-                cells = widen(load(x, start + j))
-                store(tile, j * height + t * LANES, cells)
-                if len(weights):
-                    store(weighted, j * height + t * LANES, multiply(cells, widen(splat(weights[first + t]))))
+                cells = like(tiles, load(x, start + j))
+                store(tiles, j * height + t * LANES, cells)
+                if weighted:
+                    store(
+                        tiles,
+                        weighted + j * height + t * LANES,
+                        multiply(cells, like(tiles, splat(weights[first + t]))),
+                    )
+        # Eight sums at once hide the latency of each, but in float64 only four fit the registers.
+        together = 8 if fits_one_register(tiles) else 4
+        share = -(-2 * height * LANES * together // (width * (width + LANES)))
         for j in range(0, width, LANES):
-            for i in range(0, j + LANES, 4):
-                corner = i * width + j
-                a, b = load(total, corner), load(total, corner + width)
-                c, d = load(total, corner + 2 * width), load(total, corner + 3 * width)
-                left = np.uint64((i & -LANES) * height + (i & 4))
-                right = j * height
-                for _ in range(count):
-                    cells = load(tile, right)
-                    a = multiply_add(splat(weighted[left]), cells, a)
-                    b = multiply_add(splat(weighted[left + np.uint64(1)]), cells, b)
-                    c = multiply_add(splat(weighted[left + np.uint64(2)]), cells, c)
-                    d = multiply_add(splat(weighted[left + np.uint64(3)]), cells, d)
-                    left += np.uint64(LANES)
-                    right += LANES
-                store(total, corner, a)
-                store(total, corner + width, b)
-                store(total, corner + 2 * width, c)
-                store(total, corner + 3 * width, d)
+            for i in range(0, j + LANES, together):
+                # The next tile's rows arrive while this one is multiplied.
+                for position in range(ahead, min(ahead + share, first + 2 * height)):
+                    _prefetch_row(x, rows, position)
+                ahead += share
+                a = b = c = d = e = f = g = h = zero
+                left = cells_at[weighted + (i & -LANES) * height + (i & 4) :]
+                for t in range(count):
+                    cells, at = load(tiles, j * height + t * LANES), t * LANES
+                    a = multiply_add(splat(left[at]), cells, a)
+                    b = multiply_add(splat(left[at + 1]), cells, b)
+                    c = multiply_add(splat(left[at + 2]), cells, c)
+                    d = multiply_add(splat(left[at + 3]), cells, d)
+                    if together == 8:
+                        e = multiply_add(splat(left[at + 4]), cells, e)
+                        f = multiply_add(splat(left[at + 5]), cells, f)
+                        g = multiply_add(splat(left[at + 6]), cells, g)
+                        h = multiply_add(splat(left[at + 7]), cells, h)
+                sums = (a, b, c, d, e, f, g, h)
+                for k in range(together):
+                    corner = (i + k) * width + j
+                    store(total, corner, plus(load(total, corner), like(total, sums[k])))
     for i in range(width):
         for j in range(i):
             total[i, j] = total[j, i]
-    return total
 
 
 @kernel
@@ -125,14 +138,19 @@ def replace(x: np.ndarray, rows: np.ndarray, first_slot: int, cells: np.ndarray,
     """
     width = x.shape[1]
     for i in range(len(rows)):
-        row = rows[i]
+        _prefetch_row(x, rows, i + _AHEAD)
+        row = np.int64(np.uint32(rows[i]))
         for s in range(len(cells)):
             step = np.float64(cells[s, i]) - x[row, first_slot + s]
             if len(change) and step != 0:
                 steps = splat(step)
                 for j in range(0, width, LANES):
                     at = s * width + j
-                    store(change, at, multiply_add(steps, widen(load(x, row * width + j)), load(change, at)))
+                    store(
+                        change,
+                        at,
+                        multiply_add(steps, like(change, load(x, row * width + j)), load(change, at)),
+                    )
                 change[s, first_slot + s] += 0.5 * step * step
             x[row, first_slot + s] = cells[s, i]
 
@@ -142,6 +160,25 @@ def take(x: np.ndarray, rows: np.ndarray, slots: np.ndarray, out: np.ndarray) ->
     for i in range(len(rows)):
         for j in range(len(slots)):
             out[i, j] = x[rows[i], slots[j]]
+
+
+@kernel
+def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray) -> None:
+    """out = (values - centre) / scale, 0 for NaN, and small enough that its squares fit in float32."""
+    for i in range(len(values)):
+        standard = (values[i] - centre) / scale
+        out[i] = min(max(standard, -1e17), 1e17) if standard == standard else 0
+
+
+@kernel
+def moments(values: np.ndarray, centre: float) -> tuple[float, float, float, float]:
+    """The sums of the deviations from `centre` and of their squares, and the extremes."""
+    total, squares, low, high = 0.0, 0.0, np.inf, -np.inf
+    for value in values:
+        total += value - centre
+        squares += (value - centre) ** 2
+        low, high = value if value < low else low, value if value > high else high
+    return total, squares, low, high
 
 
 @kernel

@@ -51,6 +51,15 @@ def shrinking_least_squares(cross: np.ndarray) -> LinearFit:
     return least_squares(cross, _likeliest_penalty(cross))
 
 
+def rounding_gain(cross: np.ndarray, fit: LinearFit) -> float:
+    """About how many standard errors the fit moves for each unit of relative error in `cross`."""
+    if fit.penalty or not fit.residual_squares:
+        return np.inf
+    # The least share of a column, the target included, that the columns before it leave unexplained.
+    unexplained = min(fit.factor.lower.diagonal().min() ** 2, fit.residual_squares / cross[-1, -1])
+    return float(cross[0, 0] ** 0.5 / unexplained)
+
+
 def _likeliest_penalty(cross: np.ndarray) -> float:
     """The ridge penalty with the highest marginal likelihood."""
     rows = cross[0, 0]

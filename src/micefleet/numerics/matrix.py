@@ -1,16 +1,36 @@
 """Chosen rows and columns of a design, with the three products that every model needs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from micefleet.numerics import kernels
 from micefleet.numerics.jit import LANES
 
+_LINE_BYTES = 64
+_NO_WEIGHTS = np.empty(0)
+
 
 def padded(width: int) -> int:
     return -(-width // LANES) * LANES
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that begin on a cache line, so that a row touches no more lines than it must."""
+    room = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _LINE_BYTES)
+
+
+def submatrix(square: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return square.take(chosen, axis=0).take(chosen, axis=1)
+
+
+def is_narrow(slots: int, width: int) -> bool:
+    """Whether so few columns are worth copying out, given that kernels read whole rows."""
+    return 2 * padded(slots) <= width
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +43,7 @@ class Matrix:
 
     @classmethod
     def select(cls, x: np.ndarray, rows: np.ndarray, slots: np.ndarray) -> "Matrix":
-        """Kernels read whole rows, so a few columns of a wide design are copied out after all."""
-        if 2 * padded(len(slots)) > x.shape[1]:
+        if not is_narrow(len(slots), x.shape[1]):
             return cls(x, rows, slots)
         narrow = np.zeros((len(rows), padded(len(slots))), x.dtype)
         kernels.take(x, rows, slots, narrow)
@@ -53,10 +72,19 @@ class Matrix:
         kernels.take(self.x, self.rows, self.slots, out)
         return out
 
-    def gram(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """X' W X, in float64."""
-        full = kernels.gram(self.x, self.rows, self._cast(np.empty(0) if weights is None else weights))
-        return full.take(self.slots, axis=0).take(self.slots, axis=1)
+    def gram(self, weights: np.ndarray | None = None, *, precise: bool = True) -> np.ndarray:
+        """X' W X. If not `precise` it is twice as fast on a float32 design, and good to about 7 digits."""
+        width = self.x.shape[1]
+        total, tiles = (
+            np.zeros((width, width)),
+            aligned((2, 64, width), np.float64 if precise else self.x.dtype),
+        )
+        kernels.gram(self.x, self.rows, self._cast(_NO_WEIGHTS if weights is None else weights), tiles, total)
+        return (
+            total
+            if len(self.slots) == width and (np.diff(self.slots) == 1).all()
+            else submatrix(total, self.slots)
+        )
 
     def scores(self, coefficients: np.ndarray) -> np.ndarray:
         """X b for each row b of `coefficients`: shape (len(coefficients), rows)."""

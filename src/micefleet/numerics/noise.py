@@ -1,5 +1,7 @@
 """Random numbers that are a function of a key and a row, and of nothing else."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,10 +30,55 @@ def random_bits(key: np.uint64, counter: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
+@inlined
+def _uniform(bits: np.uint64) -> float:
+    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
 @kernel
 def _uniforms(key: np.uint64, counters: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(counters)):
-        out[i] = (np.int64(random_bits(key, np.uint64(counters[i])) >> np.uint64(12)) + 0.5) * 2.0**-52
+        out[i] = _uniform(random_bits(key, np.uint64(counters[i])))
+
+
+def _ziggurat() -> np.ndarray:
+    """Right edges of 256 layers of equal area under the normal density (Marsaglia and Tsang 2000)."""
+    tail = 3.6541528853610088
+    area = tail * math.exp(-(tail**2) / 2) + math.sqrt(math.pi / 2) * math.erfc(tail / math.sqrt(2))
+    edges = [area / math.exp(-(tail**2) / 2), tail]
+    while len(edges) < 256:
+        edges.append(math.sqrt(-2 * math.log(area / edges[-1] + math.exp(-(edges[-1] ** 2) / 2))))
+    return np.array([*edges, 0.0])
+
+
+_EDGES = _ziggurat()
+
+
+@kernel
+def _normals(key: np.uint64, counters: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(counters)):
+        bits = random_bits(key, np.uint64(counters[i]))
+        while True:
+            layer = bits & np.uint64(255)
+            value = (2 * _uniform(bits) - 1) * edges[layer]
+            inner = edges[layer + np.uint64(1)]
+            if abs(value) < inner:
+                break
+            bits = random_bits(bits, np.uint64(1))
+            if layer:
+                floor, ceiling = np.exp(-0.5 * edges[layer] ** 2), np.exp(-0.5 * inner**2)
+                if floor + _uniform(bits) * (ceiling - floor) < np.exp(-0.5 * value**2):
+                    break
+                bits = random_bits(bits, np.uint64(1))
+                continue
+            while True:
+                far = np.sqrt(inner**2 - 2 * np.log(_uniform(bits)))
+                if _uniform(random_bits(bits, np.uint64(1))) * far < inner:
+                    break
+                bits = random_bits(bits, np.uint64(2))
+            value = far if value > 0 else -far
+            break
+        out[i] = value
 
 
 @dataclass(slots=True)
@@ -45,15 +92,16 @@ class Noise:
 
     def uniform(self) -> np.ndarray:
         """Strictly between 0 and 1."""
-        self.calls += 1
-        out = np.empty(len(self.identities))
-        _uniforms(np.uint64(derive_key(self.key, self.calls)), self.identities, out)
-        return out
+        return self._next(_uniforms)
 
     def normal(self) -> np.ndarray:
-        """By Box and Muller's transform, in float32, where NumPy's logarithm and cosine are vectorised."""
-        radius = np.sqrt(-2 * np.log(self.uniform().astype(np.float32)))
-        return radius * np.cos(self.uniform().astype(np.float32) * np.float32(2 * np.pi))
+        return self._next(_normals, _EDGES)
+
+    def _next(self, fill: Callable[..., None], *tables: np.ndarray) -> np.ndarray:
+        self.calls += 1
+        out = np.empty(len(self.identities))
+        fill(np.uint64(derive_key(self.key, self.calls)), self.identities, *tables, out)
+        return out
 
     def branch(self, name: int | str, chosen: np.ndarray | slice = slice(None)) -> "Noise":
         """An independent stream for some of the rows."""

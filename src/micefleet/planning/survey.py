@@ -80,11 +80,11 @@ class Survey:
         return self._products(values, rows[:: self.stride]) if self.candidates else None, by_level
 
     def _products(self, values: Values, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Cross-products of the slots with each other and with each target's gaps, about their observed means."""
+        """Centred cross-products of the slots, with each other and with each target's gaps."""
         slots = []
         for name, field in self.candidates.items():
             column = values[name][rows]
-            cells, seen = field.encode({name: column}, rows).clip(-_CLIP, _CLIP), ~np.isnan(column)
+            cells, seen = field.encode({name: column}).clip(-_CLIP, _CLIP), ~np.isnan(column)
             slots.append((cells - cells.sum(axis=1, keepdims=True) / np.float32(max(seen.sum(), 1))) * seen)
         x = np.concatenate(slots)
         gaps = np.array([np.isnan(values[name][rows]) for name in self.targets], np.float32)
@@ -93,7 +93,7 @@ class Survey:
     def _level_sums(self, values: Values, factor: str, name: str, rows: np.ndarray, start: int) -> np.ndarray:
         """Shape (3, slots, levels, folds): counts, sums and sums of squares."""
         rows = rows[~np.isnan(values[factor][rows] + values[name][rows])]
-        cells = self.measures[name].encode({name: values[name][rows]}, rows).clip(-_CLIP, _CLIP)
+        cells = self.measures[name].encode({name: values[name][rows]}).clip(-_CLIP, _CLIP)
         bins, size = (
             values[factor][rows].astype(np.intp) * FOLDS + fold_of(rows + start, FOLDS),
             self.factors[factor],

@@ -1,16 +1,20 @@
 """One block of rows: what was observed, which all chains share, and one chain's current values."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from micefleet.design.fields import IDENTITIES
 from micefleet.methods import Cases
 from micefleet.numerics import kernels
-from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.matrix import Matrix, aligned
+from micefleet.numerics.noise import Noise
 from micefleet.sampler.plan import Plan
 
+_LARGEST_ALLOCATION = 256 << 20
 NO_ROWS = np.empty(0, np.int32)
 _UNTRACKED = np.empty((0, 0))
 
@@ -25,8 +29,19 @@ class Space(Protocol):
 
 
 class Memory:
+    """Hands out parts of a few large allocations, for which NumPy asks the kernel for huge pages."""
+
+    def __init__(self) -> None:
+        self._free, self._next_bytes = np.empty(0, np.uint8), 1 << 16
+
     def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
-        return np.zeros(shape, dtype)
+        size = np.dtype(dtype).itemsize * (shape if isinstance(shape, int) else math.prod(shape))
+        if size >= len(self._free):
+            self._free = aligned((max(size, self._next_bytes),), np.uint8)
+            self._next_bytes = min(4 * len(self._free), _LARGEST_ALLOCATION)
+        array = np.ndarray(shape, dtype, self._free)
+        self._free = self._free[size + -size % 64 :]
+        return array
 
     def rest(self) -> None:
         pass
@@ -41,7 +56,7 @@ def keep(space: Space, values: np.ndarray) -> np.ndarray:
 @dataclass
 class Observed:
     number: int
-    #: An int64 for each row that keys its random numbers: its place in the input.
+    #: An int64 for each row: its place in the input, or a hash of its id.
     identities: np.ndarray
     #: Working values, but for categories integer codes with -1 in gaps.
     values: dict[str, np.ndarray]
@@ -50,6 +65,11 @@ class Observed:
     #: The rows that models may learn from, unless all are.
     fittable: np.ndarray | None
     space: Space
+    #: Whether a row's random numbers follow its identity. Its place in the block is faster to find.
+    portable: bool = False
+
+    def noise(self, key: int, rows: np.ndarray) -> Noise:
+        return Noise(key, self.identities.take(rows) if self.portable else rows + np.int64(self.number << 32))
 
     @classmethod
     def of(
@@ -95,6 +115,9 @@ class Current(dict[str, np.ndarray]):
         return as_working(values if self.rows is None else values.take(self.rows))
 
     def __missing__(self, name: str) -> np.ndarray:
+        if name == IDENTITIES:
+            identities = self.block.observed.identities
+            return identities if self.rows is None else identities.take(self.rows)
         values = self[name] = self.observed(name)
         if (gaps := self.block.observed.gaps.get(name)) is not None:
             if self.rows is None:
@@ -119,7 +142,7 @@ class Block:
         by_slot = np.zeros(self.x.shape[::-1], np.float32)
         by_slot[0] = 1
         for field, first in zip(design.fields, design.firsts, strict=False):
-            by_slot[first : first + len(field.names)] = field.encode(Current(self), self.observed.identities)
+            by_slot[first : first + len(field.names)] = field.encode(Current(self))
         kernels.transpose(by_slot, self.x)
 
     def rest(self) -> None:
@@ -154,9 +177,9 @@ class Block:
         """Rewrite design fields in the rows of `current`. If tracking, return `kernels.replace`'s change."""
         design, rows, fittable = self.plan.design, current.rows, self.observed.fittable
         assert rows is not None
-        identities, changes = self.observed.identities.take(rows), [np.empty((0, design.width))]
+        changes = [np.empty((0, design.width))]
         for number in fields:
-            cells, first = design.fields[number].encode(current, identities), design.firsts[number]
+            cells, first = design.fields[number].encode(current), design.firsts[number]
             changes.append(np.zeros((len(cells), design.width)) if track else _UNTRACKED)
             if fittable is None:
                 kernels.replace(self.x, rows, first, cells, changes[-1])

@@ -11,6 +11,7 @@ import numpy as np
 from micefleet.design.fields import Design
 from micefleet.methods import Cases, Draw, Record, Target, method_named
 from micefleet.methods.base import Summary
+from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
@@ -18,6 +19,10 @@ from micefleet.sampler.shard import Fill, Filled, Query
 
 # Subtraction that leaves less than this share of a sum of squares has lost too many digits.
 _CANCELLATION = 1e-6
+# Below this many products, float64 costs nothing that matters.
+_FEW_PRODUCTS = 5_000_000
+# Of sums taken in float32 over runs of 64 rows, and in float64 from there.
+_QUICK_ERROR = 1e-7
 
 
 class Blocks(Protocol):
@@ -102,24 +107,39 @@ class Chain:
                 np.maximum(self._peak, self._cross.diagonal(), out=self._peak)
         return answer
 
-    def cross_products(self, name: str, slots: np.ndarray, completed: bool) -> np.ndarray:
+    def cross_products(
+        self, name: str, slots: np.ndarray, completed: bool, precise: bool
+    ) -> tuple[np.ndarray, float]:
         """Over the rows to learn `name` from: where it pays, the whole table's less those of its gaps."""
-        margin = self.plan.margins[name]
+        margin, width = self.plan.margins[name], self.plan.design.width
+        precise = precise or min(margin.missing, margin.observed) * len(slots) ** 2 < _FEW_PRODUCTS
+        gram, error = (_precise_gram, 0.0) if precise else (_quick_gram, _QUICK_ERROR)
+        # Blocks send every slot unless few are wanted, so that the choosing is done once.
+        asked, chosen = (
+            (slots, np.arange(len(slots))) if is_narrow(len(slots), width) else (np.arange(width), slots)
+        )
         if not self.plan.rules[name].gate and (completed or margin.missing <= margin.observed):
             if self._cross is None:
-                self._cross = self.ask(Query(None, np.arange(self.plan.design.width), _gram))
+                self._cross = self.ask(Query(None, np.arange(width), _precise_gram))
                 self._peak = self._cross.diagonal().copy()
-            gaps = self.ask(None if completed else Query(name, slots, _gram, gaps=True))
+            gaps = self.ask(None if completed else Query(name, asked, gram, gaps=True))
             assert self._cross is not None and self._peak is not None
-            cross = self._cross.take(slots, axis=0).take(slots, axis=1) - (0 if gaps is None else gaps)
+            whole = self._cross if len(asked) == width else self._cross[np.ix_(asked, asked)]
+            cross = submatrix(whole if gaps is None else whole - gaps, chosen)
             left, peak = cross.diagonal(), self._peak[slots]
-            if ((left >= _CANCELLATION * peak) | (left == 0) & (peak < 2**53)).all():
-                return cross
-        return self.ask(Query(name, slots, _gram, completed))
+            # A column that is zero in every row fitted is exactly that, unless an outlier swallowed it.
+            empty = (left == 0) & (peak < 2**24)
+            if ((left >= (_CANCELLATION if precise else 0.01) * peak) | empty).all():
+                return cross, error * float((peak[~empty] / left[~empty]).max(initial=1))
+        return submatrix(self.ask(Query(name, asked, gram, completed)), chosen), error
 
 
-def _gram(cases: Cases) -> np.ndarray:
+def _precise_gram(cases: Cases) -> np.ndarray:
     return cases.matrix.gram()
+
+
+def _quick_gram(cases: Cases) -> np.ndarray:
+    return cases.matrix.gram(precise=False)
 
 
 def _level_counts(levels: int, cases: Cases) -> np.ndarray:
@@ -142,10 +162,9 @@ class _Training:
             Query(self.target.column.name, self.slots, summarise, self.completed, share=share)
         )
 
-    def cross_products(self) -> np.ndarray:
-        return self.chain.cross_products(
-            self.target.column.name, np.append(self.slots, self.target.slot), self.completed
-        )
+    def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:
+        slots = np.append(self.slots, self.target.slot)
+        return self.chain.cross_products(self.target.column.name, slots, self.completed, precise)
 
     def level_counts(self) -> np.ndarray:
         plan, column = self.chain.plan, self.target.column

@@ -109,11 +109,9 @@ class Drawing:
     def _log_likelihood(self, trial: Current) -> np.ndarray:
         design, analysis, rows = self.plan.design, self.plan.outcome, trial.rows
         assert analysis and self.outcome and rows is not None
-        x, identities = self.block.x.take(rows, axis=0), self.block.observed.identities.take(rows)
+        x = self.block.x.take(rows, axis=0)
         for number in self.step.fields:
-            x[:, design.firsts[number] : design.firsts[number + 1]] = (
-                design.fields[number].encode(trial, identities).T
-            )
+            x[:, design.firsts[number] : design.firsts[number + 1]] = design.fields[number].encode(trial).T
         matrix, y = Matrix(x, np.arange(len(rows), dtype=np.int32), self.outcome.slots), trial[analysis.name]
         likelihood = method_named(self.outcome.method).log_likelihood(
             matrix, y, analysis.target, self.outcome
@@ -121,7 +119,7 @@ class Drawing:
         return np.where(np.isnan(y), 0.0, likelihood)
 
     def _reweighted(self, chances: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Exact conditional probabilities. A level with no chance is drawn only if the rules leave no other."""
+        """Exact conditional weights. A level with no chance is drawn only if the rules leave no other."""
         logs = np.array(
             [self._log_acceptance(rows, np.full(len(rows), float(code))) for code in range(len(chances))]
         )

@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 
 from micefleet.methods import Cases, Draw, Record, method_named
-from micefleet.numerics.noise import Noise, derive_key
+from micefleet.numerics.kernels import moments
+from micefleet.numerics.noise import derive_key
 from micefleet.numerics.sums import Subtree, merge_subtrees
 from micefleet.sampler import rules
 from micefleet.sampler.block import Block, Current
@@ -91,7 +92,7 @@ class Filled(NamedTuple):
     """Sums over the values that a fill drew."""
 
     cells: int
-    #: Of the standardised values.
+    #: Of the deviations from the target's centre.
     total: float
     squares: float
     extremes: Extremes
@@ -147,7 +148,7 @@ class Shard:
 def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled:
     """Redraw a column's gaps, and bring the columns that follow it and the design up to date."""
     plan, step, rows = block.plan, block.plan.steps[fill.name], block.observed.gaps[fill.name]
-    noise, current = Noise(fill.key, block.observed.identities.take(rows)), Current(block, rows)
+    noise, current = block.observed.noise(fill.key, rows), Current(block, rows)
     drawing = Drawing(block, step, fill.draw, pool, fill.outcome)
     if (applies := rules.is_open(plan, fill.name, current)) is None:
         drawn = current[fill.name] = drawing.values(rows, noise)
@@ -183,12 +184,12 @@ def settle(block: Block) -> None:
 def _summary(
     step: Step, drawn: np.ndarray, number: int, tally: Counter[str], change: np.ndarray | None
 ) -> Filled:
-    standard, levels = (drawn - step.target.centre) / step.target.scale, len(step.target.column.levels)
+    levels, (total, squares, low, high) = len(step.target.column.levels), moments(drawn, step.target.centre)
     return Filled(
         cells=len(drawn),
-        total=float(standard.sum()),
-        squares=float(standard @ standard),
-        extremes=Extremes(float(drawn.min(initial=np.inf)), float(drawn.max(initial=-np.inf))),
+        total=total,
+        squares=squares,
+        extremes=Extremes(low, high),
         level_counts=np.bincount(drawn.astype(np.intp), minlength=levels)
         if 0 < levels <= MOST_SHARES
         else None,
