@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from micefleet.errors import InputError, StoreError
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
 _SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
 _PAST_THE_END = re.compile(r"416 Range|invalid range|out of range", re.IGNORECASE)
+_DENIED = re.compile(r"40[13] (Forbidden|Unauthorized)|Permission denied|Read-only file system")
 _CLOUD_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
 
 
@@ -37,6 +38,8 @@ class Location:
 
     url: str
     memory: MemoryStore | None = field(default=None, compare=False, repr=False)
+    #: Called before each change, and raises to forbid it.
+    guard: Callable[[], None] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, path: str | os.PathLike[str]) -> "Location":
@@ -64,7 +67,7 @@ class Location:
         return self.url
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url}/{name}", self.memory)
+        return replace(self, url=f"{self.url}/{name}")
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> memoryview:
         """The object's bytes, or a range of them. Raises FileNotFoundError, or EOFError past its end."""
@@ -81,56 +84,79 @@ class Location:
 
     def put(self, key: str, content: Any) -> None:
         """Write a buffer. Readers see all of it or none."""
-        with self._reaching(key) as (store, path):
+        with self._changing(key) as (store, path):
             # A store in memory would keep the caller's buffer, which the caller may use again.
             content = bytes(content) if self.memory else content
             obstore.put(store, path, content, use_multipart=len(content) > 1 << 30)
 
     def create(self, key: str, content: bytes) -> bool:
-        """Write unless the object exists. Of several writers exactly one gets True."""
+        """Write unless the object exists. Of several writers of different content, one gets True."""
         try:
-            with self._reaching(key) as (store, path):
+            with self._changing(key) as (store, path):
                 obstore.put(store, path, content, mode="create", use_multipart=False)
         except FileExistsError:
-            return False
+            # A request that is sent again after a lost reply meets its own object.
+            return self.find(key) == content
         return True
 
     def entries(self, folder: str = "") -> list[Entry]:
         """Every object below a folder, sorted by key; none if the folder does not exist."""
-        with self._reaching(folder) as (store, path):
+        with self._reaching(folder, must_exist=False) as (store, path):
             found = obstore.list(store, path or None).collect()
         skipped = len(path.removesuffix(folder)) if folder else len(path) + bool(path)
         listed = (Entry(o["path"][skipped:], o["size"], o["e_tag"] or str(o["last_modified"])) for o in found)
         return sorted(listed, key=lambda entry: entry.key)
 
     def delete(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            with suppress(FileNotFoundError), self._reaching(key) as (store, path):
-                obstore.delete(store, path)
+        """In no particular order."""
+        # Object stores take many keys in a request, but a disk gives up at the first that is missing.
+        size = 1 if self.is_local else 1000
+        for first in range(0, len(keys), size):
+            batch = keys[first : first + size]
+            with suppress(FileNotFoundError), self._changing(batch[0], must_exist=True) as (store, _):
+                obstore.delete(store, [self._resolve(key)[1] for key in batch])
         if self.is_local:
             folders = {parent for key in keys for parent in Path(key).parents[:-1]}
             for folder in sorted(folders, reverse=True):
                 with suppress(OSError):
                     (self.url / folder).rmdir()
 
+    def drop_partial_writes(self, folders: Sequence[str]) -> None:
+        """Delete what killed writers left on a disk, where a file is written as NAME#1 and then renamed."""
+        for folder in folders if self.is_local else ():
+            for parent, _, names in os.walk(f"{self.url}/{folder}"):
+                for name in names:
+                    if re.search(r"#\d+$", name):
+                        Path(parent, name).unlink(missing_ok=True)
+
+    def _changing(self, key: str, must_exist: bool = False) -> AbstractContextManager[tuple[Any, str]]:
+        if self.guard:
+            self.guard()
+        return self._reaching(key, must_exist)
+
     @contextmanager
-    def _reaching(self, key: str) -> Iterator[tuple[Any, str]]:
+    def _reaching(self, key: str, must_exist: bool = True) -> Iterator[tuple[Any, str]]:
         """The client and the path within it, with the library's errors made short and free of secrets."""
         name = f"{self.url}/{key}".rstrip("/")
+        denied = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         try:
             yield self._resolve(key)
-        except (FileNotFoundError, exceptions.NotFoundError):
-            raise FileNotFoundError(name) from None
         except exceptions.AlreadyExistsError:
             raise FileExistsError(name) from None
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
-            raise InputError(
-                f"Access to {name} was denied; check the credentials in the environment."
-            ) from None
-        except (exceptions.BaseError, OSError) as error:
-            if _PAST_THE_END.search(str(error)):
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            text = str(error)
+            if "NoSuchBucket" in text:
+                raise InputError(
+                    f"The bucket of {name} does not exist; create it, or check the URL."
+                ) from None
+            if must_exist and isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+                raise FileNotFoundError(name) from None
+            if isinstance(error, denied) or _DENIED.search(text):
+                remedy = "its permissions" if self.is_local else "the credentials in the environment"
+                raise InputError(f"Access to {name} was denied; check {remedy}.") from None
+            if _PAST_THE_END.search(text):
                 raise EOFError(name) from None
-            raise StoreError(f"Cannot use {name}: {without_secrets(str(error).splitlines()[0])}") from None
+            raise StoreError(f"Cannot use {name}: {without_secrets(text.splitlines()[0])}") from None
 
     def _resolve(self, key: str) -> tuple[Any, str]:
         if self.is_local:
@@ -147,7 +173,7 @@ def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= 4 and _SECRET_VARIABLE.match(name):
             text = text.replace(value, "***")
-    return re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
+    return re.sub(r"(https?://)(?:[^\s/]*@)?([^\s?]+)(?:\?\S+)?", r"\1\2", text)
 
 
 def _cloud_environment() -> tuple[tuple[str, str], ...]:

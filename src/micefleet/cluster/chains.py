@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from micefleet.cluster.placement import Hosts, PlacedBlocks
-from micefleet.cluster.residence import Job, Residence, Stopped, settle_in
+from micefleet.cluster.residence import Job, Redealt, Residence, settle_in
 from micefleet.cluster.threads import ThreadHosts, machine_cores
-from micefleet.errors import DamageError
+from micefleet.errors import DamageError, StoreError
 from micefleet.inference.convergence import Traces, traces
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.numerics.threads import numeric_environment
 from micefleet.sampler.chain import Chain
-from micefleet.store.checkpoints import Checkpoint, forget, saved_sweeps
+from micefleet.store.checkpoints import Checkpoint, discard_damaged, saved_sweeps
 
 # A chain works this many times as long as its last checkpoint took before it writes another.
 _WORK_PER_CHECKPOINT = 20
-_LEAST_SECONDS = 1.0
+_LEAST_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -36,25 +36,22 @@ class ChainWork:
 
     def __call__(self) -> Traces:
         residence, worker = arrive(self.job)
-        while True:
-            try:
-                checkpoint = self._latest(residence)
-                record = checkpoint.record() if checkpoint else None
-                if not (
-                    record
-                    and checkpoint
-                    and checkpoint.store == self.job.store
-                    and checkpoint.sweep == self.sweeps
-                ):
-                    record = self._advance(residence, worker, checkpoint, record)
-            except DamageError as error:
-                if f"{self.job.store}/state/chains/" not in str(error):
-                    raise
-                # The observed data is whole, so the chain can be drawn again.
-                forget(self.job.store, self.chain, sys.maxsize)
-                continue
-            if record["sweeps"] == self.sweeps:
-                return traces(record["log"], residence.plan)
+        with residence.occupied():
+            while True:
+                try:
+                    checkpoint = self._latest(residence)
+                    record = checkpoint.record() if checkpoint else None
+                    if record and checkpoint == self._checkpoint(residence, self.sweeps):
+                        return traces(record["log"], residence.plan)
+                    self._advance(residence, worker, checkpoint, record)
+                except Redealt:
+                    continue
+                except DamageError as error:
+                    if not discard_damaged(self.job.store, error):
+                        raise
+
+    def _checkpoint(self, residence: Residence, sweep: int) -> Checkpoint:
+        return Checkpoint(self.job.store, residence.geometry, self.chain, sweep)
 
     def _latest(self, residence: Residence) -> Checkpoint | None:
         for store in filter(None, [self.job.store, self.origin]):
@@ -64,13 +61,15 @@ class ChainWork:
 
     def _advance(
         self, residence: Residence, worker: Any, start: Checkpoint | None, record: Record | None
-    ) -> Record:
+    ) -> None:
         """Sweep to the goal, or to a checkpoint at which the workers have changed."""
         report: Callable[[int, int], None] = residence.on_sweep
         if worker:
             report = lambda *progress: worker.log_event(topic(self.job), progress)  # noqa: E731
-        blocks = PlacedBlocks(hosts_for(residence, worker), residence.geometry.blocks)
+        blocks = PlacedBlocks(hosts_for(residence, worker), residence.geometry.blocks, self.chain)
         try:
+            if start and start.sweep > self.sweeps:
+                raise StoreError(f"Chain {self.chain} of {start.store} is already past sweep {self.sweeps}.")
             blocks.open((start, record["parts"]) if start and record else None)
             chain, due = Chain(residence.plan, self.chain, blocks, record), time.monotonic() + _LEAST_SECONDS
             while True:
@@ -81,16 +80,15 @@ class ChainWork:
                     began = time.monotonic()
                     record = self._save(residence, chain, blocks, record)
                     if chain.sweeps == self.sweeps or blocks.hosts.changed():
-                        return record
+                        return
                     due = time.monotonic() + max(
                         _LEAST_SECONDS, _WORK_PER_CHECKPOINT * (time.monotonic() - began)
                     )
         finally:
-            with suppress(Stopped):
-                blocks.close()
+            blocks.close()
 
     def _save(self, residence: Residence, chain: Chain, blocks: PlacedBlocks, last: Record | None) -> Record:
-        checkpoint = Checkpoint(self.job.store, residence.geometry, self.chain, chain.sweeps)
+        checkpoint = self._checkpoint(residence, chain.sweeps)
         environments = last["environments"] if last else []
         if (environment := numeric_environment()) not in environments:
             environments.append(environment)

@@ -1,7 +1,8 @@
 """A Dask cluster as workers."""
 
-import logging
+import asyncio
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -12,11 +13,13 @@ from uuid import uuid4
 
 import dask
 import psutil
-from distributed import Client, KilledWorker, LocalCluster, Worker
+from distributed import Client, KilledWorker, Worker
 
 from micefleet.cluster.chains import topic
-from micefleet.cluster.residence import BlocksLost, Job, release
-from micefleet.cluster.threads import in_order
+from micefleet.cluster.local import local_cluster
+from micefleet.cluster.residence import STOPPING_SECONDS, BlocksLost, Job, Stopped, release
+from micefleet.cluster.scratch import make_room
+from micefleet.cluster.threads import in_order, machine_memory
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import without_secrets
 from micefleet.planning.footprint import Capacity
@@ -24,13 +27,34 @@ from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
 from micefleet.store.layout import Identity
 from micefleet.tasks import Pending, Result
+from micefleet.version import __version__
 
 _WORKER_WAIT_SECONDS = 600
+_LOST = "The Dask scheduler was lost; run again to resume."
+# Stripes of a table in the client's memory have no other way to the workers.
+_LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1TB"}
 
 
 def _capacity(dask_worker: Worker) -> tuple[int, int, int]:
     memory = dask_worker.memory_manager.memory_limit or psutil.virtual_memory().total
     return dask_worker.state.nthreads, int(memory), shutil.disk_usage(dask_worker.local_directory).free
+
+
+def _version() -> str:
+    return __version__
+
+
+async def _halt(keys: Sequence[str], token: str | None, dask_worker: Worker) -> None:
+    """Wait for cancelled tasks to end, since Dask lets those that have begun run on."""
+    deadline, tasks = time.monotonic() + STOPPING_SECONDS, dask_worker.state.tasks
+    while time.monotonic() < deadline:
+        ended = all(tasks[key].state in ("memory", "error", "released") for key in keys if key in tasks)
+        if token:
+            await asyncio.to_thread(release, token)
+        if ended:
+            break
+        await asyncio.sleep(0.02)
+    make_room()
 
 
 def _unseen(paths: Sequence[str]) -> list[str]:
@@ -44,26 +68,40 @@ class DaskWorkers:
 
     def _submit(self, function: Callable[..., Any], *arguments: Any, name: str) -> Any:
         # Inside a partial, Dask does not search the arguments for keys and collections of its own.
-        return self.client.submit(partial(function, *arguments), key=f"{name}-{uuid4().hex}", pure=False)
+        with dask.config.set(_LARGE_TASKS):
+            return self.client.submit(partial(function, *arguments), key=f"{name}-{uuid4().hex}", pure=False)
 
     def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
         name = getattr(getattr(function, "func", function), "__name__", "micefleet").strip("_")
-        ahead = 2 * max(sum(self.client.nthreads().values()), 1)
         with self._cluster_errors():
-            yield from in_order(lambda item: self._submit(function, item, name=name), items, ahead)
+            ahead = 2 * max(sum(self.client.nthreads().values()), 1)
+            yield from in_order(
+                lambda item: self._submit(function, item, name=name), items, ahead, self._stop
+            )
+
+    def _stop(self, futures: Sequence[Any], token: str | None = None) -> None:
+        """Cancel these, and return once no worker computes or writes for them."""
+        keys = [future.key for future in futures if not future.done()]
+        if (keys or token) and self.client.status == "running":
+            with suppress(OSError, RuntimeError):
+                self.client.cancel(futures)
+                self.client.run(_halt, keys, token, on_error="ignore", callback_timeout=STOPPING_SECONDS + 5)
 
     def submit(self, work: Callable[[], Any]) -> Pending:
-        self._submitted.append(self._submit(work, name="chain"))
-        return self._submitted[-1]
+        with self._cluster_errors():
+            future = self._submit(work, name="chain")
+        self._submitted = [*(other for other in self._submitted if not other.done()), future]
+        return future
 
     def _on_each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """The answers of the workers that are alive."""
         for _ in range(3):
-            try:
-                self.client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
-            except TimeoutError:
-                break
-            answers = self.client.run(function, *arguments, on_error="return").values()
+            with self._cluster_errors():
+                try:
+                    self.client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+                except TimeoutError:
+                    break
+                answers = self.client.run(function, *arguments, on_error="return").values()
             for answer in answers:
                 if isinstance(answer, ImportError):
                     raise InputError(
@@ -74,6 +112,10 @@ class DaskWorkers:
         raise StoreError("The Dask cluster has no working worker; start some, then run again.")
 
     def capacity(self) -> Capacity:
+        for version in set(self._on_each(_version)) - {__version__}:
+            raise InputError(
+                f"A Dask worker has micefleet {version}, not {__version__}; install the same release."
+            )
         each = self._on_each(_capacity)
         return Capacity(len(each), *map(min, zip(*each, strict=True)))
 
@@ -86,11 +128,9 @@ class DaskWorkers:
                 )
 
     def is_loss(self, error: BaseException) -> bool:
-        if isinstance(error, BlocksLost | KilledWorker | CancelledError | OSError):
-            with self._cluster_errors():
-                self.client.nthreads()
-            return True
-        return False
+        if self.client.status != "running":
+            raise StoreError(_LOST) from None
+        return isinstance(error, BlocksLost | Stopped | KilledWorker | CancelledError | OSError)
 
     @contextmanager
     def _cluster_errors(self) -> Iterator[None]:
@@ -100,25 +140,28 @@ class DaskWorkers:
             raise StoreError(
                 "Dask workers kept dying on one task; give them more memory, then run again to resume."
             ) from None
-        except Exception as error:
-            if isinstance(error, CancelledError | OSError | RuntimeError) and self.client.status != "running":
-                raise StoreError("The Dask scheduler was lost; run again to resume.") from None
+        except (InputError, StoreError):
+            raise
+        except CancelledError:
+            raise StoreError(_LOST) from None
+        except Exception:
+            if self.client.status != "running":
+                raise StoreError(_LOST) from None
             raise
 
     @contextmanager
     def hosting(
         self, job: Job, known: tuple[Identity, Plan], on_sweep: Callable[[int, int], None]
     ) -> Iterator[None]:
-        self.client.subscribe_topic(topic(job), lambda event: on_sweep(*event[1]))
+        with self._cluster_errors():
+            self.client.subscribe_topic(topic(job), lambda event: on_sweep(*event[1]))
         try:
             yield
         finally:
             submitted, self._submitted = self._submitted, []
+            self._stop(submitted, job.token)
             if self.client.status == "running":
-                with suppress(OSError):
-                    self.client.cancel(submitted)
-                    self.client.unsubscribe_topic(topic(job))
-                    self.client.run(release, job.token, on_error="ignore")
+                self.client.unsubscribe_topic(topic(job))
 
 
 @contextmanager
@@ -134,25 +177,9 @@ def dask_client(cluster: Cluster, cores: int) -> Iterator[Client]:
         with client:
             yield client
         return
-    # Dask's default makes the allocator hand every large array back to the kernel, and fault it in again.
-    environment = {
-        "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 64 << 20,
-        "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 16 << 20,
-    }
+    count = cluster.workers or cores
     with (
-        dask.config.set(environment | {"distributed.worker.profile.enabled": False}),
-        LocalCluster(
-            n_workers=cluster.workers or cores,
-            threads_per_worker=1,
-            memory_limit=int(
-                cluster.memory_limit or psutil.virtual_memory().available // (cluster.workers or cores)
-            ),
-            host="127.0.0.1",
-            dashboard_address=None,
-            worker_dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.ERROR,
-        ) as local,
+        local_cluster(count, int(cluster.memory_limit or machine_memory() // count)) as local,
         Client(local, set_as_default=False) as client,
     ):
         yield client

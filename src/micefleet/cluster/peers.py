@@ -7,21 +7,22 @@ answers on the way back. The scheduler is asked only who is alive.
 
 import asyncio
 import pickle
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from distributed import Worker
 
-from micefleet.cluster.residence import BlocksLost, Job, Residence, settle_in
+from micefleet.cluster.residence import BlocksLost, Residence, residence_of, settle_in
 from micefleet.numerics.sums import merge_subtrees
 from micefleet.sampler.shard import even_ranges
 
 _FAN_OUT = 8
 _PATIENCE_SECONDS = 1.0
-Stop = tuple[str, range]
+#: A worker's address, and a run of blocks for each of its threads.
+Stop = tuple[str, Sequence[range]]
 
 
 @cache
@@ -30,9 +31,21 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "micefleet")
 
 
-def _serve(worker: Worker, blocks: range, message: bytes) -> list[Any]:
+async def _serve(worker: Worker, share: Sequence[range], message: bytes) -> list[Any]:
     job, attempt, request, arguments = pickle.loads(message)
-    return settle_in(job, worker.local_directory).serve(attempt, blocks, request, *arguments)
+    if request == "open":
+        (await asyncio.to_thread(settle_in, job, worker.local_directory)).keep_only(share)
+    serve = residence_of(job).serve
+    if request == "close":
+        return [entry for blocks in share for entry in serve(attempt, blocks, request)]
+    threads = _threads(worker.state.nthreads)
+    return await _joined(
+        asyncio.wrap_future(threads.submit(serve, attempt, blocks, request, *arguments)) for blocks in share
+    )
+
+
+async def _joined(calls: Iterable[Awaitable[list[Any]]]) -> list[Any]:
+    return [entry for answer in await asyncio.gather(*calls) for entry in answer]
 
 
 async def _call(worker: Worker, stops: Sequence[Stop], message: bytes, adding: bool) -> list[Any]:
@@ -40,8 +53,7 @@ async def _call(worker: Worker, stops: Sequence[Stop], message: bytes, adding: b
 
     async def ask(branch: Sequence[Stop]) -> list[Any]:
         if len(branch) == 1 and branch[0][0] == worker.address:
-            threads = _threads(worker.state.nthreads)
-            return await asyncio.wrap_future(threads.submit(_serve, worker, branch[0][1], message))
+            return await _serve(worker, branch[0][1], message)
         try:
             reply = await worker.rpc(branch[0][0]).micefleet(order=pickle.dumps((branch, message, adding)))
         except OSError as error:
@@ -54,7 +66,7 @@ async def _call(worker: Worker, stops: Sequence[Stop], message: bytes, adding: b
     head = 1 if stops[0][0] == worker.address else 0
     rest = even_ranges(len(stops) - head, min(_FAN_OUT, len(stops) - head)) if len(stops) > head else []
     branches = [stops[:1]] * head + [stops[head + part.start : head + part.stop] for part in rest]
-    answers = [entry for answer in await asyncio.gather(*map(ask, branches)) for entry in answer]
+    answers = await _joined(map(ask, branches))
     return merge_subtrees(answers) if adding else answers
 
 
@@ -71,38 +83,39 @@ def _listen(dask_worker: Worker) -> None:
 class PeerHosts:
     def __init__(self, worker: Worker, residence: Residence) -> None:
         self.worker, self.residence = worker, residence
-        self.addresses = self._wait(self._alive())
+        self.members = self._wait(self._alive())
+        self.addresses = sorted(self.members)
+        #: Used on each worker.
+        self.threads = max(1, min(*self.members.values(), residence.geometry.blocks // len(self.members)))
         self._wait(self._introduce())
 
     def __len__(self) -> int:
-        return len(self.addresses)
+        return len(self.addresses) * self.threads
 
     def resident_blocks(self) -> int:
-        return self.residence.job.footprint.resident_blocks
+        return self.residence.job.footprint.resident_blocks // self.threads
 
     def changed(self) -> bool:
-        return self._wait(self._alive()) != self.addresses
+        return self._wait(self._alive()) != self.members
 
     def call(self, attempt: str, ranges: Sequence[range], request: str, *arguments: Any) -> list[Any]:
-        job: Job = self.residence.job
-        message, stops = (
-            pickle.dumps((job, attempt, request, arguments)),
-            list(zip(self.addresses, ranges, strict=False)),
-        )
+        message = pickle.dumps((self.residence.job, attempt, request, arguments))
+        shares = (ranges[first : first + self.threads] for first in range(0, len(ranges), self.threads))
+        stops: list[Stop] = list(zip(self.addresses, shares, strict=False))
         if request == "close":
             return self._wait(self._close(stops, message))
         return self._wait(self._watched(_call(self.worker, stops, message, request == "step")))
 
     async def _close(self, stops: list[Stop], message: bytes) -> list[Any]:
         """One by one, so that a dead worker keeps no other from freeing its memory."""
-        alive = await self._alive()
-        calls = [
-            asyncio.ensure_future(_call(self.worker, [stop], message, False))
-            for stop in stops
-            if stop[0] in alive
-        ]
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 5 * _PATIENCE_SECONDS)
+
+        async def close_living() -> None:
+            alive = await self._alive()
+            calls = (_call(self.worker, [stop], message, False) for stop in stops if stop[0] in alive)
+            await asyncio.gather(*calls, return_exceptions=True)
+
+        with suppress(OSError):
+            await asyncio.wait_for(close_living(), 5 * _PATIENCE_SECONDS)
         return []
 
     async def _introduce(self) -> None:
@@ -111,8 +124,10 @@ class PeerHosts:
             asyncio.gather(*(self.worker.rpc(address).run(function=function) for address in self.addresses))
         )
 
-    async def _alive(self) -> list[str]:
-        return sorted(await self.worker.scheduler.ncores())
+    async def _alive(self) -> dict[str, int]:
+        if not (threads := await self.worker.scheduler.ncores()):
+            raise BlocksLost
+        return threads
 
     async def _watched(self, work: Any) -> Any:
         """A worker that vanished without closing its connections would keep a call waiting for minutes."""
@@ -127,7 +142,12 @@ class PeerHosts:
             task.cancel()
 
     def _wait(self, coroutine: Any) -> Any:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.worker.loop.asyncio_loop)  # type: ignore[attr-defined]
+        # A worker that closes stops its loop, and this thread must not keep its process alive.
+        while not wait([future], _PATIENCE_SECONDS).done:
+            if self.worker.status.name in ("closing", "closed"):
+                raise BlocksLost
         try:
-            return asyncio.run_coroutine_threadsafe(coroutine, self.worker.loop.asyncio_loop).result()  # type: ignore[attr-defined]
+            return future.result()
         except OSError as error:
             raise BlocksLost from error

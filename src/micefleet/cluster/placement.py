@@ -26,11 +26,12 @@ class Hosts(Protocol):
 
 
 class PlacedBlocks:
-    def __init__(self, hosts: Hosts, blocks: int) -> None:
+    def __init__(self, hosts: Hosts, blocks: int, chain: int | None = None) -> None:
+        """Opening the blocks of a numbered `chain` frees whatever its earlier attempts left behind."""
         self.hosts, self.blocks = hosts, blocks
         self.ranges = even_ranges(blocks, min(len(hosts), blocks))
         # A step that a lost attempt left running can never touch this attempt's shards.
-        self.attempt = secrets.token_hex(8)
+        self.attempt = f"{secrets.token_hex(8) if chain is None else chain}/{secrets.token_hex(8)}"
 
     def _call(self, request: str, *arguments: Any) -> list[Any]:
         return self.hosts.call(self.attempt, self.ranges, request, *arguments)

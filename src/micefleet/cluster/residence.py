@@ -5,12 +5,14 @@ All of it is a cache. The store is the truth, and whatever is lost is read from 
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from micefleet.cluster.scratch import Scratch
-from micefleet.errors import StoreError
+from micefleet.cluster.scratch import Scratch, make_room
+from micefleet.errors import InputError, StoreError
 from micefleet.locations import Location
 from micefleet.numerics.threads import single_threaded_blas
 from micefleet.planning.footprint import Footprint
@@ -26,6 +28,7 @@ from micefleet.store.observed import ObservedCells
 
 # A run whose lease has stood still this long has no client, and its memory is freed.
 ABANDONED_SECONDS = 20.0
+STOPPING_SECONDS = 30.0
 _BLOCKS_PER_FILE = 8
 
 
@@ -33,8 +36,12 @@ class BlocksLost(Exception):
     """A worker that held some of a chain's blocks is gone. The chain must go back to its checkpoint."""
 
 
+class Redealt(BlocksLost):
+    """Workers came or went, and another chain has shared out the blocks afresh."""
+
+
 class Stopped(Exception):
-    """The run was cancelled."""
+    """The run was cancelled, or its client seemed to be gone."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,10 @@ class Residence:
         self.job, self.plan, self.geometry, self._folder = job, plan, identity.geometry, scratch_folder
         self._cells = ObservedCells(job.store, identity.schema, identity.geometry)
         self._observed: dict[range, list[Observed]] = {}
-        self._shards: dict[tuple[str, range], Shard] = {}
+        #: None while a shard is being opened.
+        self._shards: dict[tuple[str, range], Shard | None] = {}
+        self._share: Collection[range] | None = None
+        self._busy, self._change = 0, threading.Condition()
         self._loading: dict[range, threading.Lock] = {}
         self.stopped = threading.Event()
         self.on_sweep: Callable[[int, int], None] = lambda chain, sweep: None
@@ -73,32 +83,69 @@ class Residence:
         if self.stopped.is_set():
             raise Stopped
 
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        with self._change:
+            self.check()
+            self._busy += 1
+        try:
+            yield
+        finally:
+            with self._change:
+                self._busy -= 1
+                self._change.notify_all()
+
     def stop(self) -> None:
-        self.stopped.set()
+        """Once this returns, the run no longer computes or writes here."""
+        with self._change:
+            self.stopped.set()
+            self._change.wait_for(lambda: not self._busy, STOPPING_SECONDS)
         self._observed.clear()
         self._shards.clear()
 
+    def keep_only(self, share: Collection[range]) -> None:
+        """Blocks are shared out afresh when workers come or go, and the old share must make room."""
+        self._share = share
+        for blocks in [blocks for blocks in list(self._observed) if blocks not in share]:
+            self._observed.pop(blocks, None)
+        self._drop(lambda _, blocks: blocks not in share)
+
+    def _drop(self, stale: Callable[[str, range], bool]) -> None:
+        for key in [key for key in list(self._shards) if stale(*key)]:
+            self._shards.pop(key, None)
+
+    def _check_held(self, attempt: str, blocks: range) -> None:
+        self.check()
+        if (attempt, blocks) not in self._shards:
+            raise Redealt if self._share is not None and blocks not in self._share else BlocksLost
+
     def serve(self, attempt: str, blocks: range, request: str, *arguments: Any) -> list[Any]:
         """Do one thing to the shard that holds `blocks` for one attempt at a chain."""
-        self.check()
-        if request == "open":
-            self._open(attempt, blocks, *arguments)
-            return []
         if request == "close":
             self._shards.pop((attempt, blocks), None)
             return []
-        if (shard := self._shards.get((attempt, blocks))) is None:
+        with self.occupied():
+            if request == "open":
+                self._open(attempt, blocks, *arguments)
+                return []
+            self._check_held(attempt, blocks)
+            return self._ask(self._shards.get((attempt, blocks)), request, *arguments)
+
+    def _ask(self, shard: Shard | None, request: str, *arguments: Any) -> list[Any]:
+        if shard is None:
             raise BlocksLost
         if request == "visit":
             return arguments[0](shard)
         if request == "save":
-            self.job.check_lease()
             return arguments[0].write_cells(list(shard.blocks.values()))
         return shard.step(*arguments) if request == "step" else list(shard.donations(*arguments).items())
 
     def _open(
         self, attempt: str, blocks: range, resident: int, restore: tuple[Checkpoint, list[Part]] | None
     ) -> None:
+        chain, check = attempt.partition("/")[0], partial(self._check_held, attempt, blocks)
+        self._drop(lambda other, _: other != attempt and other.partition("/")[0] == chain)
+        self._shards[attempt, blocks] = None
         spaces = self._spaces(len(blocks), resident, 4 * self.plan.design.width)
         own = []
         for observed, space in zip(self.observed(blocks, resident), spaces, strict=True):
@@ -107,27 +154,22 @@ class Residence:
         if restore:
             restore[0].read_cells(restore[1], own)
         for block in own:
-            self.check()
+            check()
             if not restore:
                 settle(block)
             block.encode()
             block.rest()
-        self._shards[attempt, blocks] = Shard(self.plan, own, self.check)
+        check()
+        self._shards[attempt, blocks] = Shard(self.plan, own, check)
 
     def observed(self, blocks: range, resident: int) -> list[Observed]:
         with self._loading.setdefault(blocks, threading.Lock()):
-            if blocks not in self._observed:
-                # Blocks are shared out afresh when workers come or go, and the old share must make room.
-                for stale in [
-                    other
-                    for other in list(self._observed)
-                    if other.start < blocks.stop and blocks.start < other.stop
-                ]:
-                    self._observed.pop(stale, None)
+            if (observed := self._observed.get(blocks)) is None:
                 spaces = self._spaces(len(blocks), resident, 8 * len(self.plan.rules))
-                self._observed[blocks] = self._cells.load(self.plan, blocks, spaces, self.check)
-            self.check()
-            return self._observed[blocks]
+                observed = self._cells.load(self.plan, blocks, spaces, self.check)
+                if self._share is None or blocks in self._share:
+                    self._observed[blocks] = observed
+            return observed
 
     def _spaces(self, count: int, resident: int, row_bytes: int) -> list[Space]:
         """The same blocks always stay in memory: under a cyclic scan that beats any eviction rule."""
@@ -152,6 +194,8 @@ def settle_in(job: Job, scratch_folder: str, known: tuple[Identity, Plan] | None
             identity = known[0] if known else Identity.load(job.store)
             plan = known[1] if known else make_plan(identity, Prepared.load(job.store), job.every_column)
             residence = _residences[job.token] = Residence(job, identity, plan, scratch_folder)
+            if not known or job.footprint.scratch_bytes:
+                make_room()
             if not known:
                 single_threaded_blas()
                 threading.Thread(
@@ -160,21 +204,33 @@ def settle_in(job: Job, scratch_folder: str, known: tuple[Identity, Plan] | None
         return _residences[job.token]
 
 
+def residence_of(job: Job) -> Residence:
+    if (residence := _residences.get(job.token)) is None:
+        raise BlocksLost
+    return residence
+
+
 def release(token: str) -> None:
     if residence := _residences.pop(token, None):
         residence.stop()
 
 
 def _watch(residence: Residence) -> None:
-    lease, beat, changed = residence.job.lease, None, time.monotonic()
-    while lease and not residence.stopped.wait(2) and time.monotonic() - changed < ABANDONED_SECONDS:
-        try:
-            latest = lease.check()
-        except LeaseLost:
-            break
-        except StoreError:
-            latest = None
-        if latest is None or latest != beat:
-            beat, changed = latest, time.monotonic()
-    if lease:
-        release(residence.job.token)
+    if not (lease := residence.job.lease):
+        return
+    beat, changed = None, time.monotonic()
+    with suppress(LeaseLost, InputError):
+        while time.monotonic() - changed < ABANDONED_SECONDS:
+            if residence.stopped.wait(2):
+                return
+            try:
+                latest = lease.check()
+            except LeaseLost:
+                raise
+            except StoreError:
+                # With storage out of reach, nothing is known of the client.
+                latest = None
+            if latest is None or latest != beat:
+                beat, changed = latest, time.monotonic()
+    release(residence.job.token)
+    make_room()

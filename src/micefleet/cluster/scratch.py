@@ -1,16 +1,28 @@
 """Arrays that live in files, for blocks that do not fit in memory."""
 
+import ctypes
 import math
 import mmap
 import os
+import sys
 import tempfile
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from micefleet.errors import StoreError
+from micefleet.tables.cache import CACHE
 
 _SEGMENT_BYTES = 64 << 20
+
+
+def make_room() -> None:
+    """Give back what the last stage left with caches and allocators, since a worker's limit counts it."""
+    CACHE.clear()
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Scratch:

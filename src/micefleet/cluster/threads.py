@@ -20,19 +20,34 @@ from micefleet.store.layout import Identity
 from micefleet.tasks import Pending, Result
 
 
-def in_order(submit: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
+def _cancel(futures: Sequence[Any]) -> None:
+    for future in futures:
+        future.cancel()
+
+
+def in_order(
+    submit: Callable[[Any], Any],
+    items: Iterable[Any],
+    ahead: int,
+    stop: Callable[[Sequence[Any]], None] = _cancel,
+) -> Iterator[Any]:
     """The results of futures, with only a few submitted beyond the one awaited."""
     futures: deque[Any] = deque()
+
+    def first() -> Any:
+        result = futures[0].result()
+        futures.popleft()
+        return result
+
     try:
         for item in items:
             futures.append(submit(item))
             if len(futures) > ahead:
-                yield futures.popleft().result()
+                yield first()
         while futures:
-            yield futures.popleft().result()
+            yield first()
     finally:
-        for future in futures:
-            future.cancel()
+        stop(list(futures))
 
 
 def _container_limit(name: str) -> list[int]:
@@ -45,6 +60,10 @@ def machine_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _container_limit("cpu.max")
     return min(cores, -(-quota[0] // quota[1])) if quota else cores
+
+
+def machine_memory() -> int:
+    return min([psutil.virtual_memory().available, *_container_limit("memory.max")])
 
 
 class ThreadWorkers:
@@ -61,8 +80,7 @@ class ThreadWorkers:
             yield from in_order(lambda item: pool.submit(function, item), items, 2 * self.threads)
 
     def capacity(self) -> Capacity:
-        memory = min([psutil.virtual_memory().available, *_container_limit("memory.max")])
-        return Capacity(1, self.threads, memory, shutil.disk_usage(tempfile.gettempdir()).free)
+        return Capacity(1, self.threads, machine_memory(), shutil.disk_usage(tempfile.gettempdir()).free)
 
     def require_visible(self, paths: Sequence[str]) -> None:
         pass

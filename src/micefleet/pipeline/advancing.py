@@ -1,5 +1,6 @@
 """Advance every chain, judge, and go round again."""
 
+import logging
 import queue
 import threading
 from collections import Counter, deque
@@ -20,6 +21,7 @@ from micefleet.tasks import Pending, Progress
 
 SubmitChain = Callable[[ChainWork], Pending]
 _LOSSES_WITHOUT_PROGRESS = 6
+_LOG = logging.getLogger(__name__)
 
 
 @dataclass
@@ -90,6 +92,7 @@ class Fleet:
                     f"Chain {chain} lost its workers {losses[stuck]} times with no progress; "
                     "give them more memory, then run again to resume."
                 ) from error
+            _LOG.warning("Chain %d lost a worker, and goes back to its last checkpoint.", chain)
             waiting.appendleft(chain)
         return [done[chain] for chain in range(self.m)]
 

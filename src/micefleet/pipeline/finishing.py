@@ -3,13 +3,15 @@
 import datetime
 import platform
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import pyarrow
 
 from micefleet.cluster import Workers
+from micefleet.errors import DamageError
 from micefleet.locations import Location
 from micefleet.numerics.threads import numeric_environment
 from micefleet.sampler.plan import Plan
@@ -17,10 +19,12 @@ from micefleet.store.arrays import Metadata, consolidated, group, write_metadata
 from micefleet.store.audit import write_audit
 from micefleet.store.checkpoints import Checkpoint, Part
 from micefleet.store.completed import CompletedTables
-from micefleet.store.layout import Identity, Prepared, save_manifest
+from micefleet.store.layout import Identity, Prepared, save_manifest, tidy
 from micefleet.store.lease import Lease
-from micefleet.store.records import overlapped
+from micefleet.store.records import load_record, overlapped, save_record
 from micefleet.tasks import Progress
+
+_RECEIPTS = "state/written"
 
 
 def completed_tables(store: Location, identity: Identity, prepared: Prepared, m: int) -> CompletedTables:
@@ -31,25 +35,29 @@ def completed_tables(store: Location, identity: Identity, prepared: Prepared, m:
     )
 
 
-def _write_chain(
-    lease: Lease, finished: int, checkpoint: Checkpoint
-) -> tuple[list[Part], dict[str, Metadata]]:
-    lease.check()
+def _write_chain(finished: int, checkpoint: Checkpoint) -> tuple[list[Part], dict[str, Metadata]]:
     record = checkpoint.record()
     return record["parts"], write_audit(
         checkpoint.store, checkpoint.chain, record["log"], checkpoint.chain < finished
     )
 
 
-def _write_stripe(
-    lease: Lease,
+def _write_once(
     tables: CompletedTables,
-    chains: Sequence[tuple[Checkpoint, list[Part]]],
-    shared: bool,
+    version: list[Any],
+    receipts: frozenset[str],
+    write: Callable[[int], dict[str, int]],
     number: int,
 ) -> dict[str, int]:
-    lease.check()
-    return tables.write_stripe(chains, shared, number)
+    """`write` a stripe, unless an earlier attempt at the same `version` of the tables left it whole."""
+    key = f"{_RECEIPTS}/{number:05}"
+    with suppress(DamageError):
+        receipt = load_record(tables.store, key) if key in receipts else None
+        if receipt and receipt["version"] == version and tables.is_whole(number):
+            return receipt["gaps_left"]
+    left = write(number)
+    save_record(tables.store, key, {"version": version, "gaps_left": left})
+    return left
 
 
 def finish(
@@ -73,11 +81,11 @@ def finish(
     checkpoints = [Checkpoint(store, geometry, chain, outcome["sweeps"]) for chain in range(m)]
     nodes, chains = {}, []
     for checkpoint, (parts, audit) in zip(
-        checkpoints, workers.map(partial(_write_chain, lease, finished), checkpoints), strict=True
+        checkpoints, workers.map(partial(_write_chain, finished), checkpoints), strict=True
     ):
         chains.append((checkpoint, parts))
         nodes |= audit
-    write = partial(_write_stripe, lease, tables, chains[finished:], not earlier)
+    write = partial(tables.write_stripe, chains[finished:], not earlier)
     outcome = {**outcome, "columns": plan.describe()}
     publish(lease, identity, prepared, outcome, earlier, write, nodes, workers, progress)
 
@@ -98,16 +106,19 @@ def publish(
     tables = completed_tables(store, identity, prepared, m)
     nodes = {**{path: group() for path in ("", "completed", "masks", "audit")}, **audit}
     gaps: Counter[str] = Counter()
+    if receipts := geometry.stripes > 1 and not store.memory:
+        saved = frozenset(entry.key for entry in store.entries(_RECEIPTS))
+        write = partial(_write_once, tables, [m, outcome.get("sweeps")], saved, write)
     progress("Writing", 0, geometry.stripes)
     for done, left in enumerate(workers.map(write, range(geometry.stripes)), 1):
         gaps.update(left)
         progress("Writing", done, geometry.stripes)
 
-    lease.check()
     arrays = {array.path: array.metadata() for array in (*tables.arrays.values(), *tables.masks.values())}
     list(overlapped(store, lambda path: write_metadata(store, path, arrays[path]), arrays))
     for path in ("completed", "masks", "audit", ""):
         write_metadata(store, path, consolidated(path, nodes | arrays))
+    tidy(store)
     lease.check()
     settings = identity.settings
     save_manifest(
@@ -126,3 +137,5 @@ def publish(
             "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         },
     )
+    if receipts:
+        store.delete([entry.key for entry in store.entries(_RECEIPTS)])

@@ -20,6 +20,7 @@ from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 from micefleet.store import layout
+from micefleet.store.checkpoints import discard_damaged
 from micefleet.store.layout import Identity, Prepared
 from micefleet.store.lease import Lease, hold
 from micefleet.tasks import Progress
@@ -48,6 +49,8 @@ def impute(
     origin = _origin(continue_from, out, settings) if continue_from else None
     if known and known.models:
         raise InputError(f"{out} holds new rows filled from another run's models; {_START_OVER}.")
+    if continue_from and continue_from.is_local:
+        workers.require_visible([continue_from.url])
     if known:
         preparing.require_same_settings(known, settings, out, _START_OVER)
     ingestion = preparing.identify(
@@ -75,7 +78,7 @@ def impute(
     with writable(out) as lease:
         workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
         if overwrite and layout.is_claimed(out):
-            layout.erase(out)
+            layout.erase(lease.store)
         elif Identity.find(out) != known:
             raise InputError(f"Another run has just written to {out}; run again to compare with it.")
         earlier = layout.find_manifest(out)
@@ -84,7 +87,7 @@ def impute(
         prepared, plan = _prepare(ingestion, lease, fresh=not known)
         prepared_at = time.monotonic()
         fleet = Fleet(
-            Job(out, lease.token, footprint, lease),
+            Job(lease.store, lease.token, footprint, lease),
             identity,
             plan,
             settings.m,
@@ -93,15 +96,21 @@ def impute(
             submit_chain,
             continue_from,
         )
-        sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
-        outcome = {
-            "m": settings.m,
-            "sweeps": sweeps,
-            "convergence": asdict(verdict),
-            "placement": footprint.placement,
-            "seconds": {"reading": prepared_at - began, "imputing": time.monotonic() - prepared_at},
-        }
-        finish(lease, identity, prepared, plan, outcome, earlier, workers, progress)
+        # A damaged checkpoint may come to light only when its cells are written out.
+        for attempts_left in reversed(range(settings.m + 1)):
+            sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
+            outcome = {
+                "m": settings.m,
+                "sweeps": sweeps,
+                "convergence": asdict(verdict),
+                "placement": footprint.placement,
+                "seconds": {"reading": prepared_at - began, "imputing": time.monotonic() - prepared_at},
+            }
+            try:
+                return finish(lease, identity, prepared, plan, outcome, earlier, workers, progress)
+            except DamageError as error:
+                if not (attempts_left and discard_damaged(lease.store, error)):
+                    raise
 
 
 def _origin(old: Location, out: Location, settings: Settings) -> Identity:

@@ -5,12 +5,14 @@ index of offsets, then a sealed piece for each stripe and block. The chain's own
 and makes the checkpoint count.
 """
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from micefleet.errors import DamageError
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.methods import Record
@@ -19,7 +21,8 @@ from micefleet.store.records import damaged, fetch, load_record, overlapped, sav
 
 #: The first block of a part, and the block after its last.
 Part = tuple[int, int]
-_PART_BYTES = 48 << 20
+_PART_BYTES = 24 << 20
+_LOG = logging.getLogger(__name__)
 _COMMITTED = re.compile(r"state/chains/(\d+)/(\d+)/chain")
 
 
@@ -34,7 +37,16 @@ def forget(store: Location, chain: int, before: int) -> None:
         entry.key for entry in store.entries(f"state/chains/{chain}") if int(entry.key.split("/")[3]) < before
     ]
     # Records go first, so that a checkpoint that counts always has its parts.
-    store.delete(sorted(keys, key=lambda key: not key.endswith("chain")))
+    store.delete([key for key in keys if key.endswith("chain")])
+    store.delete([key for key in keys if not key.endswith("chain")])
+
+
+def discard_damaged(store: Location, error: DamageError) -> bool:
+    """If the damage is to one of this store's checkpoints, forget it: its chain can be drawn again."""
+    if match := re.match(rf"{re.escape(store.url)}/state/chains/(\d+)/(\d+)/", str(error)):
+        forget(store, int(match[1]), int(match[2]) + 1)
+        _LOG.warning("A checkpoint of chain %s is damaged, so the chain is drawn again.", match[1])
+    return bool(match)
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,7 @@ class Checkpoint:
 
     def write_cells(self, blocks: Sequence[Block]) -> list[Part]:
         size = sum(cells.nbytes for cells in blocks[0].imputed.values())
-        limit = max(_PART_BYTES, self.geometry.stripes << 18)
+        limit = max(_PART_BYTES, self.geometry.stripes << 17)
         count = max(1, limit // max(size, 1))
         return [self._write_part(blocks[first : first + count]) for first in range(0, len(blocks), count)]
 
@@ -124,7 +136,7 @@ class Checkpoint:
                 block.rest()
 
     def stripe_cells(self, parts: Sequence[Part], stripe: int, counts: np.ndarray) -> Iterator[np.ndarray]:
-        """Each incomplete column's cells in a stripe, block after block. `counts` has shape (columns, blocks)."""
+        """Each incomplete column's cells in a stripe, block after block. `counts` is (columns, blocks)."""
         read = overlapped(self.store, lambda part: self._pieces(part, range(stripe, stripe + 1)), parts)
         pieces = [piece for part in read for piece in part]
         stops = counts.cumsum(axis=0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from micefleet.errors import DamageError
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.schema import Column, Margin, Schema, Stripe
@@ -144,6 +145,16 @@ class CompletedTables:
                     else _as_held(cells.to_numpy().astype(column.dtype))
                 )
                 self.arrays[column.name].write(self.store, values, number)
+
+    def is_whole(self, stripe: int) -> bool:
+        """Whether every chunk of a stripe is there, and passes its checksum."""
+        try:
+            for array in (*self.arrays.values(), *self.masks.values()):
+                for leading in np.ndindex(*list(array.shape.values())[:-1]):
+                    array.read(self.store, *leading, stripe)
+        except DamageError:
+            return False
+        return True
 
     def _read(self, column: Column, imputation: int, stripe: int) -> tuple[np.ndarray, np.ndarray | None]:
         """Stored values, and any gaps that remain."""

@@ -23,7 +23,7 @@ _OURS = re.compile(
     r"((completed|masks|audit)(/[^/]+){0,2}/)?zarr\.json"
     r"|(completed|masks|audit/\d+)/[^/]+/c(\.\d+)+"
     r"|carried/\d+\.parquet"
-    r"|state/(run\.json|prepared|(observed|chains|models)/[\w/.-]+)"
+    r"|state/(run\.json|prepared|(observed|chains|written|models)/[\w/.-]+)"
     r"|manifest\.json"
 )
 
@@ -116,10 +116,9 @@ def save_manifest(store: Location, fields: Mapping[str, Any]) -> None:
 
 def is_claimed(store: Location) -> bool:
     """Whether micefleet has begun a run here. Raises InputError if other files are in the way of one."""
-    keys = [entry.key for entry in store.entries()]
-    if _IDENTITY in keys:
+    if store.find(_IDENTITY) is not None:
         return True
-    for key in keys:
+    for key in (entry.key for entry in store.entries()):
         if (key in (MANIFEST, "zarr.json") or key.partition("/")[0] in _FOLDERS) and not key.startswith(
             lease.FOLDER
         ):
@@ -130,4 +129,12 @@ def is_claimed(store: Location) -> bool:
 def erase(store: Location) -> None:
     """Delete micefleet's own files. The store stays claimed, and counts as unfinished, until the last."""
     keys = [entry.key for entry in store.entries() if _OURS.fullmatch(entry.key)]
-    store.delete(sorted(keys, key=lambda key: {MANIFEST: 0, _PREPARED: 1, _IDENTITY: 3}.get(key, 2)))
+    store.delete([MANIFEST])
+    store.delete([_PREPARED])
+    tidy(store)
+    store.delete([key for key in keys if key not in (MANIFEST, _PREPARED, _IDENTITY)])
+    store.delete([_IDENTITY])
+
+
+def tidy(store: Location) -> None:
+    store.drop_partial_writes([*_FOLDERS[:-1], "state/observed", "state/chains", "state/written"])

@@ -2,6 +2,7 @@
 
 The holder rewrites its file every second. A rival waits to see that file stand still, then creates the
 next one by number, which only one rival can do. The highest number holds the store. No clocks are compared.
+Writers look at the lease again after a moment, and a new holder waits that moment out before it writes.
 """
 
 import json
@@ -10,18 +11,24 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from micefleet.errors import StoreError
+from micefleet.errors import InputError, StoreError
 from micefleet.locations import Location
 
 FOLDER = "state/lease"
 BEAT_SECONDS = 1.0
 STALE_SECONDS = 5.0
+TRUST_SECONDS = 0.5
 
 
 class LeaseLost(StoreError):
-    pass
+    """This run no longer holds its store."""
+
+
+class LeaseBusy(StoreError):
+    """A live run holds the store."""
 
 
 def _latest(store: Location) -> tuple[str, bytes | None]:
@@ -31,21 +38,34 @@ def _latest(store: Location) -> tuple[str, bytes | None]:
 
 @dataclass(frozen=True)
 class Lease:
-    store: Location
+    folder: Location
     key: str
     token: str
 
+    @property
+    def store(self) -> Location:
+        """The folder, which refuses changes once the lease is lost."""
+        return self.folder if self.folder.memory else replace(self.folder, guard=self._guard)
+
+    def _guard(self) -> None:
+        _check_once(self, time.monotonic() // TRUST_SECONDS)
+
     def check(self) -> int:
         """The latest beat. Raises LeaseLost if the run has ended or been displaced."""
-        key, content = _latest(self.store)
+        # Read by name, since a listing may miss a file while it is being replaced.
         with suppress(ValueError):
-            token, beat = json.loads(content or "")
-            if (key, token) == (self.key, self.token):
+            token, beat = json.loads(self.folder.find(self.key) or "")
+            if token == self.token and all(entry.key <= self.key for entry in self.folder.entries(FOLDER)):
                 return beat
-        raise LeaseLost(f"This run has lost its hold on {self.store}: it was stopped, or another took over.")
+        raise LeaseLost(f"This run has lost its hold on {self.folder}: it was stopped, or another took over.")
 
     def content(self, beat: int) -> bytes:
         return json.dumps([self.token, beat]).encode()
+
+
+@lru_cache(maxsize=16)
+def _check_once(lease: Lease, moment: float) -> None:
+    lease.check()
 
 
 @contextmanager
@@ -58,7 +78,7 @@ def hold(store: Location) -> Iterator[Lease]:
                 store.put(lease.key, lease.content(lease.check() + 1))
             except LeaseLost:
                 return
-            except StoreError:
+            except (StoreError, InputError):
                 continue
 
     heart = threading.Thread(target=beat, name="micefleet-lease", daemon=True)
@@ -68,14 +88,14 @@ def hold(store: Location) -> Iterator[Lease]:
     finally:
         stop.set()
         heart.join(STALE_SECONDS)
-        with suppress(StoreError):
+        with suppress(StoreError, InputError):
             if not heart.is_alive():
                 lease.check()
                 store.delete([lease.key])
 
 
 def _acquire(store: Location) -> Lease:
-    busy = StoreError(f"Another run is writing to {store}; wait for it to end, or choose another output.")
+    busy = LeaseBusy(f"Another run is writing to {store}; wait for it to end, or choose another output.")
     seen = _latest(store)
     deadline = time.monotonic() + STALE_SECONDS
     while seen[1] is not None and time.monotonic() < deadline:
@@ -87,5 +107,11 @@ def _acquire(store: Location) -> Lease:
     lease = Lease(store, f"{FOLDER}/{number:06}", secrets.token_hex(8))
     if not store.create(lease.key, lease.content(0)):
         raise busy
-    store.delete([entry.key for entry in store.entries(FOLDER) if entry.key < lease.key])
+    keys = [entry.key for entry in store.entries(FOLDER)]
+    if max(keys, default="") > lease.key:
+        store.delete([lease.key])
+        raise busy
+    store.delete([key for key in keys if key < lease.key])
+    if seen[0]:
+        time.sleep(TRUST_SECONDS)
     return lease

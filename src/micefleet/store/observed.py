@@ -7,7 +7,7 @@ and a writer reads a stripe as one file: the store is the exchange, and any task
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -107,9 +107,8 @@ class ObservedCells:
             [space.zeros(padded, column.dtype if column.categorical else np.float64) for column in columns]
             for space in spaces
         ]
-        for number, pieces in enumerate(
-            overlapped(self.store, lambda number: self.pieces(number, blocks), range(geometry.stripes))
-        ):
+        read, size = partial(self.pieces, blocks=blocks), len(blocks) * self._piece.itemsize
+        for number, pieces in enumerate(overlapped(self.store, read, range(geometry.stripes), size)):
             check()
             rounds = slice(number * geometry.rounds, (number + 1) * geometry.rounds)
             for place, column in enumerate(columns):

@@ -15,6 +15,7 @@ from micefleet.locations import Location
 SEAL_BYTES = 8
 _ARRAY = "\0array"
 _READS_AT_ONCE = 8
+_BYTES_AT_ONCE = 32 << 20
 
 
 def damaged(store: Location, key: str, cause: str) -> DamageError:
@@ -34,14 +35,17 @@ def fetch(store: Location, key: str, start: int | None = None, stop: int | None 
     return content
 
 
-def overlapped(store: Location, read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`map`, but with a few requests under way at once where each waits for a network."""
-    if store.is_local or store.memory:
+def overlapped(
+    store: Location, read: Callable[[Any], Any], items: Iterable[Any], size: int = 1
+) -> Iterator[Any]:
+    """`map`, but with a few requests of `size` bytes under way at once where they wait for a network."""
+    count = min(_READS_AT_ONCE, _BYTES_AT_ONCE // size)
+    if store.is_local or store.memory or count < 2:
         yield from map(read, items)
         return
     remaining = iter(items)
-    with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
-        while batch := list(islice(remaining, _READS_AT_ONCE)):
+    with ThreadPoolExecutor(count) as threads:
+        while batch := list(islice(remaining, count)):
             yield from threads.map(read, batch)
 
 
