@@ -28,7 +28,7 @@ from micefleet.tables import Part, Source, read_stripe
 from micefleet.tasks import Progress
 
 Summary = dict[str, Any]
-_CARRIED = "\0carried"
+CARRIED = "\0carried"
 
 
 def summary_key(stripe: int) -> str:
@@ -76,7 +76,7 @@ def _ingest(identity: Identity, lease: Lease | None, numbered: tuple[int, Part])
             column.name: sketch(column, working[column.name], usable, resolution(len(columns)))
             for column in columns
         },
-        "digests": digests | ({_CARRIED: xxhash.xxh3_64_hexdigest(carried)} if carried else {}),
+        "digests": digests | ({CARRIED: xxhash.xxh3_64_hexdigest(carried)} if carried else {}),
     }
     if lease:
         lease.check()
@@ -136,7 +136,7 @@ class Ingestion:
         def sketches() -> Iterator[Any]:
             for summary in self._summaries(lease):
                 digest.update(json.dumps(summary["digests"]).encode())
-                carried.append(_CARRIED in summary["digests"])
+                carried.append(CARRIED in summary["digests"])
                 yield summary["sketches"]
 
         return Prepared(merge_sketches(sketches()), {}, digest.hexdigest(), any(carried))
@@ -163,7 +163,7 @@ class Ingestion:
             for name in summary["digests"] | saved["digests"]:
                 if saved["digests"].get(name) != summary["digests"].get(name):
                     start, stop = self.identity.geometry.span(number)
-                    what = "the index or a carried column" if name == _CARRIED else f"column {name!r}"
+                    what = "the index or a carried column" if name == CARRIED else f"column {name!r}"
                     raise InputError(
                         f"The input has changed since {store} was written: {what} differs within rows "
                         f"{start + 1:,} to {stop:,}; {remedy}."

@@ -12,6 +12,8 @@ from micefleet.design.terms import Term
 from micefleet.inference.analyses import Analyses
 from micefleet.locations import Location
 from micefleet.planning.congeniality import ignores
+from micefleet.run.applying import Applying
+from micefleet.run.replaying import Replaying
 from micefleet.run.stored import StoredRun
 from micefleet.schema import Schema, Stripe
 from micefleet.store.completed import CompletedTables
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Run(Analyses):
+class Run(Applying, Replaying, Analyses):
     """The completed tables of one run, with their audit log. Get one from `impute` or `open`."""
 
     def __init__(self, store: Location, client: Any = None) -> None:
@@ -128,7 +130,10 @@ class Run(Analyses):
             manifest["convergence"]["converged"]
         ]
         columns = sum(bool(each["method"]) for each in manifest["columns"])
-        head = f"{self.m} imputations of {self.schema.rows:,} rows: {filled:,} gaps filled in {columns:,} columns, {self.sweeps} sweeps, {verdict}."
+        applied = manifest.get("applied")
+        how = f"from the models of {applied['run']}" if applied else f"{self.sweeps} sweeps, {verdict}"
+        head = f"{self.m} imputations of {self.schema.rows:,} rows: "
+        head += f"{filled:,} gaps filled in {columns:,} columns, {how}."
         return "\n".join([head, *lines])
 
     def __repr__(self) -> str:

@@ -1,0 +1,18 @@
+"""What later work needs to know of a finished run."""
+
+from typing import Any, Protocol
+
+from micefleet.locations import Location
+from micefleet.store.layout import Identity, Prepared
+
+
+class Finished(Protocol):
+    store: Location
+    manifest: dict[str, Any]
+    identity: Identity
+    prepared: Prepared
+    m: int
+    sweeps: int
+
+    def require_chains(self) -> None:
+        """Raise InputError if the rows were filled from another run's models."""

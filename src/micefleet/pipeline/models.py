@@ -1,0 +1,150 @@
+"""The one-time stage behind filling new rows: a model of every column, in every chain."""
+
+import json
+import logging
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from micefleet.cluster import Workers
+from micefleet.cluster.placement import PlacedBlocks
+from micefleet.cluster.residence import make_plan
+from micefleet.cluster.revisiting import revisit
+from micefleet.errors import DamageError, InputError, StoreError
+from micefleet.locations import Location
+from micefleet.methods import Record
+from micefleet.numerics.sums import add
+from micefleet.numerics.threads import single_threaded_blas
+from micefleet.pipeline.finished import Finished
+from micefleet.planning.planner import Planner
+from micefleet.planning.survey import Findings, Survey
+from micefleet.sampler.chain import Chain
+from micefleet.sampler.frozen import freeze
+from micefleet.sampler.plan import Plan
+from micefleet.sampler.shard import Fill, Shard
+from micefleet.store.layout import Identity, Prepared
+from micefleet.store.observed import ObservedCells, read_carried
+from micefleet.store.records import load_record, overlapped, save_record
+from micefleet.tables.identities import id_texts
+from micefleet.version import __version__
+
+# An id names a row or a few. A column with more rows than this to a value is a grouping.
+_ROWS_PER_ID = 20
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Models:
+    """All that filling new rows needs. Of the training rows it holds only donors' values."""
+
+    #: Where the run is.
+    url: str
+    identity: Identity
+    prepared: Prepared
+    digest: str
+    findings: Findings
+    #: The column that keys each row's random numbers.
+    id_column: str | None
+    #: What `freeze` gave for each chain.
+    chains: list[Record] = field(default_factory=list)
+    #: Whether workers can read the chains from the store.
+    saved: bool = False
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.identity, self.prepared, self.findings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.saved:
+            return _on_worker, (self.url, self.digest, len(self.chains))
+        return Models, tuple(getattr(self, each.name) for each in fields(self))
+
+
+def _key(digest: str, part: int | str) -> str:
+    return f"state/models/{digest}/{part}"
+
+
+@lru_cache(maxsize=1)
+def _on_worker(url: str, digest: str, m: int) -> Models:
+    store = Location(url)
+    shared, *chains = (load_record(store, _key(digest, part)) for part in ("shared", *range(m)))
+    return Models(
+        url, Identity.load(store), Prepared.load(store), digest, **shared, chains=chains, saved=True
+    )
+
+
+def models_of(run: Finished, workers: Workers) -> Models:
+    """Load the run's models, or else fit them and save them if the store allows."""
+    run.require_chains()
+    store, identity = run.store, run.identity
+    defining = [__version__, run.prepared.fingerprint, identity.settings.defining(), run.sweeps]
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(defining).encode())
+    writable = not store.memory
+
+    def find(part: int | str) -> Record | None:
+        try:
+            return load_record(store, _key(digest, part))
+        except DamageError:
+            return None
+
+    def keep(part: int | str, record: Record) -> Record:
+        nonlocal writable
+        try:
+            if writable:
+                save_record(store, _key(digest, part), record)
+        except (InputError, StoreError) as error:
+            writable = False
+            _log.warning("The models for new rows are kept in memory only. %s", error)
+        return record
+
+    shared = find("shared") or keep(
+        "shared", {"findings": _findings(run, workers), "id_column": _id_column(run)}
+    )
+    models = Models(store.url, identity, run.prepared, digest, **shared)
+    chains = dict(enumerate(overlapped(store, find, range(run.m))))
+    if missing := [chain for chain, record in chains.items() if record is None]:
+        task = partial(_freeze, run.sweeps + 1)
+        fitted = revisit(store, identity, models.plan, workers, missing, task, run.sweeps, models.findings)
+        for chain, record in zip(missing, fitted, strict=True):
+            chains[chain] = keep(chain, record)
+    models.chains, models.saved = list(chains.values()), writable
+    return models
+
+
+def _freeze(sweep: int, chain: Chain, blocks: PlacedBlocks) -> Record:
+    return freeze(chain, sweep, lambda fill, group: dict(blocks.visit(partial(_donations, fill, group))))
+
+
+def _donations(fill: Fill, group: range, shard: Shard) -> list[Any]:
+    return list(shard.donations(fill, group).items())
+
+
+def _findings(run: Finished, workers: Workers) -> Findings:
+    identity, total = run.identity, None
+    survey = Planner(identity.schema, run.prepared.margins, identity.settings, every_column=True).survey()
+    cells = ObservedCells(run.store, identity.schema, identity.geometry)
+    for sums in workers.map(partial(_survey, survey, cells), range(cells.geometry.stripes * survey.needed)):
+        total = add(total, sums)
+    return survey.conclude(total) if total else {}
+
+
+def _survey(survey: Survey, cells: ObservedCells, number: int) -> tuple[Any, ...]:
+    with single_threaded_blas():
+        return survey.sums(cells.working(number), cells.geometry.span(number)[0])
+
+
+def _id_column(run: Finished) -> str | None:
+    """The carried column that best tells rows apart."""
+    columns = [column for column in run.identity.schema.columns if not column.modelled]
+    if not columns:
+        return None
+    carried, merits = read_carried(run.store, 0), {}
+    for column in columns:
+        if (texts := id_texts(carried[column.name])) is not None and column.reason != "it is free text":
+            distinct = len(texts.drop_null().unique())
+            if distinct * _ROWS_PER_ID >= len(texts):
+                merits[column.name] = not pa.types.is_temporal(carried[column.name].type), distinct
+    return max(merits, key=merits.__getitem__, default=None)

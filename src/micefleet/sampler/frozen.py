@@ -1,0 +1,146 @@
+"""Fill new rows from one chain's models, which are never refitted.
+
+Each row runs a Gibbs sampler of its own, for a number of sweeps that depends on that row's gaps alone.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from micefleet.methods import Cases, Draw, Record, method_named
+from micefleet.numerics.noise import derive_key
+from micefleet.sampler.block import Block, Memory, Observed
+from micefleet.sampler.chain import Chain
+from micefleet.sampler.plan import Plan
+from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, settle
+
+#: For a row with one gap, with several that are loosely tied, with several closely tied, and with near twins.
+SWEEPS = (1, 5, 15, 60)
+# A sweep leaves about the square of a row's coupling of the error in its start: 0.63 ** (2 * 5) is 1%.
+_CLOSE = 0.63
+_TWINS = 0.86
+# Couplings are whole numbers of this, so that their sums are exact in any order.
+_GRAIN = 64
+# The donors that one chain keeps for all columns, and the least and most for one.
+_DONORS_IN_ALL = 2_000_000
+_DONORS = (2_000, 64_000)
+_START_DONORS = 4_000
+
+
+def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donations]) -> Record:
+    """Draw a model of every column from a chain's completed rows, and a simpler one for starting values."""
+    plan = chain.plan
+    most = int(np.clip(_DONORS_IN_ALL // max(len(plan.steps), 1), *_DONORS))
+
+    def model(name: str, sweep: int, most: int) -> Record:
+        fill, pool = chain.fit(plan.steps[name], sweep), {}
+        if method_named(fill.draw.method).uses_donors:
+            # Chains take turns among the groups, so that the choice of donors counts as uncertainty.
+            groups = fill.groups(plan.blocks)
+            group = groups[chain.number % len(groups)]
+            given = donations(fill, group)
+            stride = max(1, -(-sum(len(each[0]) for each in given.values()) // most))
+            given = {number: tuple(part[::stride].copy() for part in each) for number, each in given.items()}
+            pool = Shard(plan, []).pool(replace(fill, donations=given), group)
+        return {"draw": vars(fill.draw), "outcome": fill.outcome and vars(fill.outcome), "pool": pool}
+
+    return {
+        "starts": {name: model(name, 0, min(most, _START_DONORS)) for name in plan.start_order},
+        "models": {name: model(name, sweep, most) for name in plan.steps},
+        "couplings": _couplings(plan, chain.ask(Query(None, np.arange(plan.design.width), _gram))),
+    }
+
+
+def _gram(cases: Cases) -> np.ndarray:
+    return cases.matrix.gram()
+
+
+def _couplings(plan: Plan, cross: np.ndarray) -> np.ndarray:
+    """The partial correlation of each pair of columns, given all others: in `_GRAIN`ths, in step order."""
+    design, names = plan.design, {name: place for place, name in enumerate(plan.steps)}
+    own: dict[str, int] = {}
+    for number, field in enumerate(design.fields):
+        if field.label in names and field.names:
+            own.setdefault(field.label, number)
+    couplings = np.zeros((len(names), len(names)), np.uint8)
+    if len(own) < 2:
+        return couplings
+    slots, widths = (
+        design.slots(own.values())[1:],
+        np.array([len(design.fields[number].names) for number in own.values()]),
+    )
+    covariance = cross[np.ix_(slots, slots)] - np.outer(cross[0, slots], cross[0, slots]) / cross[0, 0]
+    spread = np.sqrt(np.maximum(covariance.diagonal(), 1e-6))
+    # The ridge keeps a table with few rows from making every pair look like twins.
+    precision = np.linalg.inv(
+        covariance / np.outer(spread, spread) + np.eye(len(slots)) * (1e-6 + (len(slots) / cross[0, 0]) ** 2)
+    )
+    firsts = widths.cumsum() - widths
+    for run in map(slice, firsts, firsts + widths):
+        whitening = np.linalg.inv(np.linalg.cholesky(precision[run, run]))
+        precision[run] = whitening @ precision[run]
+        precision[:, run] = precision[:, run] @ whitening.T
+    squares = np.add.reduceat(np.add.reduceat(precision**2, firsts), firsts, axis=1)
+    np.fill_diagonal(squares, 0)
+    places = [names[name] for name in own]
+    couplings[np.ix_(places, places)] = np.rint(_GRAIN * np.sqrt(squares.clip(max=1)))
+    return couplings
+
+
+@dataclass(frozen=True)
+class FrozenChain:
+    plan: Plan
+    number: int
+    #: What `freeze` gave.
+    saved: Record
+
+    def sweeps(self, gaps: np.ndarray) -> np.ndarray:
+        """For each row of `gaps`, shape (steps, rows), its place in `SWEEPS`."""
+        couplings, weights = self.saved["couplings"].astype(np.float32), gaps.astype(np.float32)
+        tiers = (gaps.sum(axis=0) > 1).astype(np.int8)
+        tiers[(couplings @ weights * weights).max(axis=0, initial=0) > _CLOSE * _GRAIN] = 2
+        if (twinned := (couplings**2).sum(axis=1) > (_TWINS * _GRAIN) ** 2).any():
+            squares = couplings[twinned] ** 2 @ weights * weights[twinned]
+            tiers[squares.max(axis=0) > (_TWINS * _GRAIN) ** 2] = 3
+        return tiers
+
+    def fill(self, rows: "NewRows") -> dict[str, np.ndarray]:
+        """The value in each gap of each column."""
+        tiers = self.sweeps(rows.step_gaps)
+        imputed = {name: np.empty(len(gaps)) for name, gaps in rows.gaps.items()}
+        for tier in np.unique(tiers).tolist():
+            block = Block(self.plan, rows.observed(np.flatnonzero(tiers == tier)), Memory())
+            self._sweep(block, SWEEPS[tier])
+            for name, cells in block.imputed.items():
+                imputed[name][tiers[rows.gaps[name]] == tier] = cells
+        return imputed
+
+    def _sweep(self, block: Block, sweeps: int) -> None:
+        settle(block)
+        block.encode()
+        # A lone gap is drawn from observed values only, so it needs no start.
+        for sweep in range(0 if sweeps > 1 else 1, sweeps + 1):
+            for name, model in self.saved["models" if sweep else "starts"].items():
+                if name in block.imputed:
+                    key = derive_key(self.plan.seed, self.number, "new rows", sweep, name)
+                    outcome = Draw(**model["outcome"]) if model["outcome"] else None
+                    fill_block(
+                        block, Fill(name, Draw(**model["draw"]), key, outcome), model["pool"], track=False
+                    )
+
+
+class NewRows:
+    """Rows that each have a gap, as all chains see them."""
+
+    def __init__(self, plan: Plan, identities: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+        self.identities, self.values = identities, values
+        empty = {name: np.isnan(cells) for name, cells in values.items()}
+        self.gaps = {name: np.flatnonzero(mask) for name, mask in empty.items() if mask.any()}
+        self.step_gaps = np.array([empty[name] for name in plan.steps], bool).reshape(-1, len(identities))
+
+    def observed(self, rows: np.ndarray) -> Observed:
+        values = {name: cells.take(rows) for name, cells in self.values.items()}
+        gaps = {name: np.flatnonzero(np.isnan(values[name])).astype(np.int32) for name in self.gaps}
+        gaps = {name: found for name, found in gaps.items() if len(found)}
+        return Observed(0, self.identities.take(rows), values, gaps, None, Memory(), portable=True)
