@@ -47,7 +47,7 @@ def _plain_name(text: str) -> str:
 
 Template = Annotated[str, Field(min_length=1), AfterValidator(_template)]
 Action = Literal["fail", "warn", "off"]
-ColumnType = Literal["number", "text", "boolean", "datetime", "any"]
+ColumnType = Literal["number", "text", "boolean", "datetime", "other", "any"]
 Family = Literal["gaussian", "binomial", "poisson", "ordinal", "multinomial"]
 
 

@@ -1,6 +1,7 @@
 """YAML as plain data, bounded in size and without YAML 1.1's surprises."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,24 +33,41 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_document(node)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that either this loader or any other would take for something else."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        **yaml.SafeDumper.yaml_implicit_resolvers,
+        **_Loader.yaml_implicit_resolvers,
+    }
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_SETTINGS_BYTES + 1)
+            found = parse_yaml(file.read(MAX_SETTINGS_BYTES + 1), f"the job file {path}")
     except OSError as error:
         raise InputError(f"Cannot read the job file {path}: {str(error.strerror).lower()}.") from None
-    try:
-        _check_size(content)
-        found = yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        raise InputError(f"The job file {path} is not valid YAML: {_problem(error, content)}.") from None
-    except yaml.YAMLError:
-        raise InputError(f"The job file {path} is not UTF-8 text; save it as UTF-8.") from None
-    except ValueError as error:
-        raise InputError(f"Cannot use the job file {path}: {error}.") from None
     if not isinstance(found, dict):
         raise InputError(f"The job file {path} holds no settings; write lines such as `m: 5`.")
     return found
+
+
+def parse_yaml(content: bytes, subject: str) -> Any:
+    try:
+        _check_size(content)
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        cause = _problem(error, content)
+    except yaml.YAMLError:
+        cause = "it is not UTF-8 text; save it as UTF-8"
+    except ValueError as error:
+        cause = str(error)
+    raise InputError(f"Cannot read {subject} as YAML: {cause}.")
+
+
+def to_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
 def _problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
@@ -67,15 +85,17 @@ def _check_size(content: bytes) -> None:
     size = 0
     anchored: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(content, _Loader):
+    events: Iterable[Any] = yaml.parse(content, _Loader)
+    for event in events:
+        line = event.start_mark.line + 1
         if getattr(event, "tag", None) not in (None, _TAG + "str"):
-            raise ValueError(f"line {event.start_mark.line + 1} has a YAML tag; write plain values")
+            raise ValueError(f"line {line} has a YAML tag; write plain values")
         if isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor] = len(event.value) + 1
             size += anchored[event.anchor]
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchored:
-                raise ValueError(f"the alias on line {event.start_mark.line + 1} names no finished anchor")
+                raise ValueError(f"the alias on line {line} names no finished anchor")
             size += anchored[event.anchor]
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, size))

@@ -1,0 +1,68 @@
+"""The commands that read a finished run."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import micefleet
+from micefleet.cli import display
+from micefleet.cli.choices import cluster_from
+from micefleet.cluster import connect
+from micefleet.errors import InputError, QualityError
+
+_POOLED_COLUMNS = ["estimate", "std_error", "df", "ci_low", "ci_high", "p_value", "riv", "fmi"]
+_SHOWN_ROWS = 40
+
+
+@contextmanager
+def _opened(options: Namespace) -> Iterator[micefleet.Run]:
+    with connect(cluster_from(options)) as workers:
+        yield micefleet.open(options.run, workers.client)
+
+
+def pool(options: Namespace) -> None:
+    with _opened(options) as run:
+        pooled = run.pool(
+            options.formula, options.family, robust=options.robust, exponentiate=options.exponentiate
+        )
+    display.show_frame(pooled if options.json else pooled[_POOLED_COLUMNS], options.json)
+
+
+def export(options: Namespace) -> None:
+    with _opened(options) as run:
+        run.export(options.destination, format=options.format, overwrite=options.overwrite)
+    display.show(f"Wrote {run.m} completed tables to {options.destination}.")
+
+
+def report(options: Namespace) -> None:
+    with _opened(options) as run:
+        run.report(options.destination)
+    display.show(f"Wrote {options.destination}.")
+
+
+def audit(options: Namespace) -> None:
+    run, update = micefleet.open(options.run), (options.chain, options.sweep, options.column)
+    if options.rows and None in update:
+        raise InputError("--rows shows one update; choose it with --chain, --sweep and --column.")
+    table = run.reconstruct(*update) if options.rows else run.audit(*update, start=options.start)
+    if options.json:
+        display.show_frame(table, as_json=True)
+    elif options.rows:
+        display.show(table.to_string(max_rows=_SHOWN_ROWS, show_dimensions=True))
+    else:
+        nested = table.map(lambda cell: isinstance(cell, dict | list | tuple) or getattr(cell, "ndim", 0) > 0)
+        display.show_frame(table.loc[:, ~nested.any()])
+
+
+def verify(options: Namespace) -> None:
+    with _opened(options) as run:
+        outcome = run.verify(options.chain)
+    display.show("\n".join(filter(None, [*outcome.problems, outcome.note])) or "Every checksum matches.")
+    if outcome.problems:
+        raise QualityError(f"{options.run} failed verification; restore it from a copy, or impute again.")
+
+
+def apply(options: Namespace) -> None:
+    with _opened(options) as run, display.progress() as progress:
+        filled = run.apply(options.input, out=options.out, overwrite=options.overwrite, progress=progress)
+    display.show(filled.summary())

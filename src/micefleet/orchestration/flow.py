@@ -1,0 +1,168 @@
+"""A job as a Prefect flow: a task for each step of the night, and one on Dask for each chain."""
+
+import datetime
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+import prefect
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run as this_run
+from prefect.settings import get_current_settings
+from prefect_dask.client import PrefectDaskClient
+from prefect_dask.task_runners import PrefectDaskFuture
+
+from micefleet.cluster import Workers, connect
+from micefleet.cluster.chains import ChainWork
+from micefleet.cluster.threads import machine_cores
+from micefleet.errors import InputError, QualityError, StoreError
+from micefleet.orchestration import alerts, artifacts, calendar, checks
+from micefleet.orchestration.night import Night, require_runnable
+from micefleet.pipeline.advancing import SubmitChain
+from micefleet.run import Run
+from micefleet.settings import Cluster
+from micefleet.settings.job import Job
+
+#: The message with which Prefect cancels the runs of a runner that is told to stop.
+SHUTDOWN = "Runner is shutting down."
+_CHAIN_RETRY_SECONDS = [1.0, 5.0]
+
+
+def job_flow(job: Job) -> prefect.Flow[..., None]:
+    """The flow for a job. The job is built in, so that no parameter can make it read or write elsewhere."""
+    require_runnable(job)
+
+    def nightly(date: datetime.date | None = None, overwrite: bool = False) -> None:
+        """Impute one date's input, and publish it if it passes the gates.
+
+        Args:
+            date: The date to do. By default it follows from the scheduled time.
+            overwrite: Withdraw what is there and start again.
+        """
+        run_night(Night(job, _date(job, date), overwrite, prefect.get_run_logger().info))
+
+    interrupted: Any = partial(alert_interruption, job)
+    return prefect.Flow(
+        nightly,
+        name="micefleet",
+        flow_run_name=lambda: f"{job.name}-{_date(job, this_run.parameters.get('date'))}",
+        persist_result=False,
+        retries=0,
+        on_crashed=[interrupted],
+        on_cancellation=[interrupted],
+    )
+
+
+def run_night(night: Night) -> None:
+    job, alert = night.job, partial(_alert, night.job, night.date, this_run.id)
+    retries = {"retries": job.retries.times, "retry_delay_seconds": job.retries.delay_seconds}
+    try:
+        if job.wait:
+            _task("wait-for-input")(night.wait_for_input)
+        _task("night", retry_condition_fn=_may_pass, **retries)(partial(_attempt, night))
+    except Exception as error:
+        alert(*alerts.explain(error, [night.input, night.out.url]))
+        raise
+    if warnings := checks.breaches(night.gates, "warn"):
+        prefect.get_run_logger().warning("Published with warnings: %s", warnings)
+        alert("gate-warning", f"{night.date} is published, with warnings: {warnings}; see {night.results}.")
+
+
+def _attempt(night: Night) -> None:
+    """Each try connects afresh, since the fault before it may have been a lost scheduler."""
+    with night.alone() as lease, connect(on_dask(night.job.cluster)) as workers:
+        _task("impute")(partial(_impute, night, workers))
+        if night.is_current():
+            night.log(f"{night.out} is already published")
+            return
+        run, fitted = Run(night.out, workers.client), Run(night.fitted, workers.client)
+        _task("pool")(partial(night.pool, run))
+        _task("report")(partial(night.report, fitted))
+        try:
+            _task("check")(partial(night.judge, run, fitted))
+        finally:
+            artifacts.show_results(night)
+        if night.job.exports:
+            _task("export")(partial(night.export, run))
+        lease.check()
+        _task("publish")(partial(night.publish, run))
+
+
+def on_dask(cluster: Cluster) -> Cluster:
+    """Chains are Prefect tasks on Dask, so with no cluster named, one is started."""
+    if cluster.scheduler or cluster.workers:
+        return cluster
+    return cluster.model_copy(update={"workers": machine_cores()})
+
+
+def _impute(night: Night, workers: Workers) -> None:
+    with artifacts.progress_bar(night, night.log) as progress, _chain_tasks(workers) as submit_chain:
+        night.impute(workers, progress, submit_chain)
+
+
+@contextmanager
+def _chain_tasks(workers: Workers) -> Iterator[SubmitChain]:
+    """Closing this client cancels the chains that still wait. The pipeline stops those that run."""
+    address, security = workers.client.scheduler.address, workers.client.security
+    with PrefectDaskClient(address, security=security, set_as_default=False) as client:
+
+        def submit(work: ChainWork) -> PrefectDaskFuture[Any]:
+            name = f"chain-{work.chain}-to-sweep-{work.sweeps}"
+            retries = {"retries": len(_CHAIN_RETRY_SECONDS), "retry_delay_seconds": _CHAIN_RETRY_SECONDS}
+            task = _task("chain", task_run_name=name, retry_condition_fn=_storage_faltered, **retries)
+            key = f"chain-{uuid4().hex}"
+            future = client.submit(
+                task, parameters={"work": partial(work)}, key=key, pure=False, return_type="state"
+            )
+            return PrefectDaskFuture(future.task_run_id, future)
+
+        yield submit
+
+
+def _call(work: Callable[[], Any]) -> Any:
+    return work()
+
+
+def _task(name: str, **options: Any) -> prefect.Task[..., Any]:
+    """Work is passed as a callable, which Prefect neither copies, hashes nor stores."""
+    defaults: dict[str, Any] = {
+        "task_run_name": name,
+        "retries": 0,
+        "cache_policy": NO_CACHE,
+        "persist_result": False,
+    }
+    return prefect.Task(_call, name=name, **(defaults | options))
+
+
+def _may_pass(task: Any, task_run: Any, state: Any) -> bool:
+    return not isinstance(state.result(raise_on_failure=False), InputError | QualityError)
+
+
+def _storage_faltered(task: Any, task_run: Any, state: Any) -> bool:
+    """Not its subclasses, which mean a stopped run or damage. The pipeline resubmits after a lost worker."""
+    return type(state.result(raise_on_failure=False)) is StoreError
+
+
+def _date(job: Job, given: Any, scheduled: datetime.datetime | None = None) -> datetime.date:
+    if given:
+        return datetime.date.fromisoformat(str(given))
+    return calendar.date_of(job, scheduled or this_run.scheduled_start_time)
+
+
+def alert_interruption(job: Job, flow: Any, flow_run: Any, state: Any) -> None:
+    date = _date(job, flow_run.parameters.get("date"), flow_run.expected_start_time)
+    if state.message == SHUTDOWN:
+        kind, message = "run-cancelled", "The service was stopped; the run resumes when it starts again."
+    elif state.is_crashed():
+        kind, message = "run-crashed", f"The run's process was stopped or died; run {date} again to resume."
+    else:
+        kind, message = "run-cancelled", f"The run was cancelled; run {date} again to resume."
+    _alert(job, date, flow_run.id, kind, message)
+
+
+def _alert(job: Job, date: datetime.date, run_id: Any, kind: str, message: str) -> None:
+    pages = get_current_settings().ui_url
+    link = f"{pages}/runs/flow-run/{run_id}" if pages and "@" not in pages else None
+    alerts.send(job.alerts, alerts.Alert(job.name, date.isoformat(), kind, message, link))
