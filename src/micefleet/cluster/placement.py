@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from micefleet.numerics.sums import tree_total
-from micefleet.sampler.shard import Fill, Filled, Query, Shard, even_ranges
+from micefleet.sampler.shard import Fill, Filled, Question, Shard, even_ranges
 from micefleet.store.checkpoints import Checkpoint, Part
 
 
@@ -49,7 +49,7 @@ class PlacedBlocks:
         """What a picklable function finds in each shard, joined in block order."""
         return self._call("visit", function)
 
-    def step(self, fill: Fill | None, query: Query | None) -> tuple[Filled | None, Any]:
+    def step(self, fill: Fill | None, query: Question | None) -> tuple[Filled | None, Any]:
         if fill and len(self.ranges) > 1:
             borders = [own.start for own in self.ranges[1:]]
             split = [

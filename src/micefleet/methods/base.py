@@ -31,6 +31,8 @@ class Target:
     centre: float = 0.0
     scale: float = 1.0
     delta: float = 0.0
+    #: The least share of the observed rows in which a predictor may be observed too.
+    overlap: float = 1.0
 
 
 class Cases(NamedTuple):

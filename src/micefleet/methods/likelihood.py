@@ -13,6 +13,8 @@ from micefleet.numerics.linalg import Factor
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.newton import Optimum, Sums, likelihood_sums, maximise
 
+#: The error that a fit may leave, in standard errors, as a root mean square over its parameters.
+TOLERANCE = 0.025
 # Rows in the sample that starts a fit, and the fewest of them at any level.
 _SAMPLE_ROWS = 16_000
 _SAMPLE_EVENTS = 100
@@ -87,7 +89,7 @@ class LikelihoodMethod(Method):
         solve = partial(
             maximise,
             family,
-            tolerance=0.025 * max(size, 4) ** 0.5,
+            tolerance=TOLERANCE * max(size, 4) ** 0.5,
             slope_precision=(1 + slopes * crowding**2) / self.prior_sd**2,
             reuse_hessian=draw.rows * size > _COSTLY_PASS,
             hold_dependent=draw.rows > 2 * slopes,

@@ -12,14 +12,17 @@ from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
 DONORS = 5
 #: In residual standard deviations.
 CLOSE = 0.1
+# With more donors than this, half of them are as close together as anyone could need.
+_PLENTY = 64_000
 
 
 class PredictiveMeanMatching(LinearMethod):
     """Give each cell the value of an observed row with a like prediction.
 
     1. Score donors and recipients with the same drawn coefficients. R mice uses the fitted ones for donors.
-    2. Bootstrap the donors.
-    3. Take one of the 5 nearest, choosing afresh for each cell among tied scores.
+    2. Bootstrap the donors or, in a large table, take a random half.
+    3. Take one of the 5 nearest, choosing afresh for each cell among tied scores. Take more where the
+       target and a predictor are seldom observed together.
     4. If that donor is not close, take one of the sqrt(donors) nearest instead, add the gap in scores to
        its value, and move to the nearest observed value.
     """
@@ -29,7 +32,7 @@ class PredictiveMeanMatching(LinearMethod):
     uses_donors = True
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
-        kept, copies = bootstrap(len(cases.matrix), key)
+        kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY)
         donors = cases.subset(kept)
         return predicted(donors.matrix, draw), copies, donors.y
 
@@ -50,12 +53,15 @@ def match(recipients: Recipients, scores: np.ndarray, sigma: float, pool: Record
     ranked, donors, target = pool["ranked"], pool["donors"], recipients.target
     if not len(ranked):
         return any_value(recipients, pool["values"])
-    places = nearest(ranked, scores, max(DONORS, recipients.reach), recipients.noise.uniform())
+    many = math.isqrt(len(ranked))
+    # Donors whose predictors were themselves imputed mostly hand back what they were given.
+    few = max(DONORS, min(math.ceil(DONORS / 2 / max(target.overlap, 1e-6)), many))
+    places = nearest(ranked, scores, max(few, recipients.reach), recipients.noise.uniform())
     values = pool["values"].take(donors.take(places)).astype(np.float64, copy=False)
     far = np.flatnonzero(np.abs(ranked.take(places) - scores) > CLOSE * sigma)
     if len(far):
         scores = scores[far]
-        count = max(math.isqrt(len(ranked)), recipients.reach)
+        count = max(many, recipients.reach)
         places = nearest(ranked, scores, count, recipients.noise.branch("far", far).uniform())
         shifted = pool["values"][donors[places]] + (scores - ranked[places]).astype(np.float64) * target.scale
         values[far] = snap(shifted, target.margin.support)

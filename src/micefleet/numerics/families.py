@@ -317,8 +317,12 @@ class NegativeBinomial(Family):
     def admits(self, extras: np.ndarray) -> bool:
         return bool(abs(extras[0]) < 20)
 
+    def displace(self, extras: np.ndarray, deviation: np.ndarray, margin: np.ndarray) -> np.ndarray:
+        """Excess variance may shrink in proportion, but grows only linearly, as its likelihood allows."""
+        return extras + np.where(deviation > 0, np.minimum(deviation, 10), -np.log1p(np.abs(deviation)))
+
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
-        from scipy.special import digamma, gammaln
+        from scipy.special import digamma, gammaln, zeta
 
         mean, size = expected_count(eta), np.exp(extras[0])
         share = size / (size + mean)
@@ -328,8 +332,10 @@ class NegativeBinomial(Family):
             loglik = total(
                 gammaln(y + size) - gammaln(size) + (size + y) * np.log(share) + y * (eta[0] - extras[0])
             )
-            # The squared score estimates the information, and unlike the second derivative is never negative.
             weights = mean * share * (y + size) / (mean + size)
-            return Curvature(loglik, lambda s, t: weights, None, np.array([[by_size @ by_size]]))
+            bend = size**2 * (zeta(2, size) - zeta(2, y + size)) - size * (1 - share) ** 2 - y * share**2
+            # Away from the optimum the second derivative can have the wrong sign, but a squared score cannot.
+            information = max(total(bend - by_size), 0.1 * by_size @ by_size)
+            return Curvature(loglik, lambda s, t: weights, None, np.array([[information]]))
 
         return Derivatives(((y - mean) * share)[None], np.array([by_size.sum()]), curvature)

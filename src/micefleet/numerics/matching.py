@@ -11,6 +11,7 @@ from micefleet.numerics.noise import random_bits
 _COUNTS = np.searchsorted(
     np.cumsum([math.exp(-1) / math.factorial(count) for count in range(9)]), (np.arange(4096) + 0.5) / 4096
 ).astype(np.int8)
+_HALVES = (np.arange(4096) % 2).astype(np.int8)
 _MOST_COPIES = 8
 
 
@@ -25,13 +26,14 @@ def _bootstrap(key: np.uint64, table: np.ndarray, kept: np.ndarray, copies: np.n
     return found
 
 
-def bootstrap(size: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `size` rows a Poisson bootstrap keeps, and how many times each.
+def bootstrap(size: int, key: int, halving: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Which of `size` rows a resample keeps, and how many times each.
 
-    The counts are independent, so blocks that resample by themselves give one bootstrap of the table.
+    The counts are Poisson, and independent, so blocks that resample by themselves give one bootstrap of
+    the table. With `halving`, a random half is kept once each, which varies just as much for less work.
     """
     kept, copies = np.empty(size, np.intp), np.empty(size, np.int8)
-    found = _bootstrap(np.uint64(key), _COUNTS, kept, copies)
+    found = _bootstrap(np.uint64(key), _HALVES if halving else _COUNTS, kept, copies)
     return kept[:found], copies[:found]
 
 

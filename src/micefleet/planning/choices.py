@@ -7,9 +7,12 @@ import numpy as np
 from micefleet.design.expressions import Expression, level_code
 from micefleet.errors import InputError
 from micefleet.methods import method_named
+from micefleet.methods.levels import MOST_PARAMETERS, LevelMethod
+from micefleet.planning.encoding import MOST_INDICATORS, has_many_levels
 from micefleet.sampler.plan import Rule
-from micefleet.schema import Column, Kind, Schema
+from micefleet.schema import Column, Kind, Margin, Schema
 from micefleet.settings import ColumnSettings, Settings
+from micefleet.settings.imputation import as_expression
 
 DEFAULT_METHODS: dict[Kind, str] = {
     "continuous": "pmm",
@@ -75,6 +78,31 @@ def named_method(column: Column, settings: Settings) -> str | None:
     return settings.column(column.name).method or settings.methods.get(column.kind)
 
 
+def choose_method(column: Column, margin: Margin, settings: Settings, width: int) -> tuple[str, str]:
+    """The method for a model of `width` design columns, and a note if it is not the one expected."""
+    named, note = named_method(column, settings), ""
+    method, levels = named or DEFAULT_METHODS[column.kind], np.count_nonzero(margin.counts)
+    too_large = has_many_levels(column, margin) or (
+        method == "polyreg" and (levels - 1) * width > MOST_PARAMETERS
+    )
+    if too_large and isinstance(method_named(method), LevelMethod):
+        other = "pmm" if column.kind == "ordinal" else "nearest"
+        if named and margin.missing:
+            raise InputError(
+                f"Column {column.name!r} has {levels:,} levels, but {method} is limited to {MOST_INDICATORS} "
+                f"levels and {MOST_PARAMETERS:,} parameters; use {other}."
+            )
+        method, note = other, f"too many levels or parameters for {method}, so {other} is used"
+    if settings.column(column.name).delta and column.categorical and not method_named(method).applies_delta:
+        raise InputError(
+            f"Column {column.name!r} has a delta, but {method} has no log odds to shift; "
+            f"use {DEFAULT_METHODS[column.kind]}."
+        )
+    if method in ("poisson", "negbin") and column.origin:
+        raise InputError(f"Column {column.name!r} holds counts too large for {method}; use pmm.")
+    return method, note
+
+
 def condition(text: str, schema: Schema, role: str) -> Expression:
     expression = Expression.bind(text, schema)
     if not expression.condition and [schema[name].kind for name in expression.columns] != ["binary"]:
@@ -115,7 +143,10 @@ def _rule(column: Column, given: ColumnSettings, schema: Schema) -> Rule:
             f"Column {column.name!r} holds labels, but derive gives numbers; "
             "use numbers, or two levels and a condition."
         )
-    low, high = (_constant(column, bound, schema) for bound in given.bounds or (None, None))
+    low, high = (
+        None if bound is None else Expression.bind(as_expression(bound), schema)
+        for bound in given.bounds or (None, None)
+    )
     if column.name in Rule(low=low, high=high).limits:
         raise InputError(
             f"The bounds of column {column.name!r} depend on the column itself; use other columns."
@@ -128,22 +159,12 @@ def _rule(column: Column, given: ColumnSettings, schema: Schema) -> Rule:
     return Rule(derive, gate, _otherwise(column, given, schema), low, high)
 
 
-def _constant(column: Column, value: object, schema: Schema) -> Expression | None:
-    """A number, an expression or, for a column of dates, an ISO date."""
-    if value is None:
-        return None
-    text = value if isinstance(value, str) else repr(float(value))  # type: ignore[arg-type]
-    is_date = column.dtype.startswith("datetime") and text[:4].isdigit() and text[4:5] == "-"
-    return Expression.bind(f"date({text!r})" if is_date else text, schema)
-
-
 def _otherwise(column: Column, given: ColumnSettings, schema: Schema) -> float:
     if given.otherwise is None:
         return np.nan
     if column.categorical:
         return float(level_code(column.name, column.levels, given.otherwise))
-    expression = _constant(column, given.otherwise, schema)
-    assert expression is not None
+    expression = Expression.bind(as_expression(given.otherwise), schema)
     if not expression.columns:
         value = expression.evaluate({}).reshape(1) - column.origin
         held = float(column.to_working(column.to_stored(value))[0])

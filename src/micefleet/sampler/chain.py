@@ -15,7 +15,7 @@ from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
-from micefleet.sampler.shard import Fill, Filled, Query
+from micefleet.sampler.shard import Fill, Filled, Query, Question, RevealedQuery
 
 # Subtraction that leaves less than this share of a sum of squares has lost too many digits.
 _CANCELLATION = 1e-6
@@ -28,7 +28,7 @@ _QUICK_ERROR = 1e-7
 class Blocks(Protocol):
     """All of one chain's blocks, wherever they are."""
 
-    def step(self, fill: Fill | None, query: Query | None) -> tuple[Filled | None, Any]:
+    def step(self, fill: Fill | None, query: Question | None) -> tuple[Filled | None, Any]:
         """`Shard.step`, summed over every block."""
 
 
@@ -81,7 +81,21 @@ class Chain:
             if outcome.method != self.plan.outcome.target.method:
                 outcome = None
         draw = self._draw(step, f"column {step.name}", rng, sweep, completed=compatible)
+        if step.guards and step.target.column.categorical and not method_named(draw.method).uses_donors:
+            self._weigh_silence(step, draw)
         return Fill(step.name, draw, derive_key(*identity), outcome, compatible)
+
+    def _weigh_silence(self, step: Step, draw: Draw) -> None:
+        """An observed answer reveals that its gate was open, so the rows with none are more often closed.
+
+        Weigh each level, in those rows, by the share of its expected rows that were not revealed.
+        """
+        if (
+            self.plan.margins[step.name].missing
+            and (counts := self.ask(RevealedQuery(step.name, draw))) is not None
+        ):
+            expected, revealed = counts
+            draw.details["silence"] = np.clip(1 - revealed / (expected + 1), 0.01, 1)
 
     def _draw(self, step: Step, owner: str, rng: np.random.Generator, sweep: int, completed: bool) -> Draw:
         slots = step.slots if sweep else step.start_slots
@@ -93,7 +107,7 @@ class Chain:
         if self._pending:
             self.ask(None)
 
-    def ask(self, query: Query | None) -> Any:
+    def ask(self, query: Question | None) -> Any:
         pending, self._pending = self._pending, None
         filled, answer = self.blocks.step(pending[0] if pending else None, query)
         if pending and filled:

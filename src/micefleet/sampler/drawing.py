@@ -32,11 +32,8 @@ class Drawing:
     tally: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.plan, self.target, self.method = (
-            self.block.plan,
-            self.step.target,
-            method_named(self.draw.method),
-        )
+        self.plan, self.target = self.block.plan, self.step.target
+        self.method = method_named(self.draw.method)
         self.shift = 0.0 if self.method.applies_delta or self.target.column.categorical else self.target.delta
         column, lowest = self.target.column, self.target.margin.quantiles[:1]
         free = self.method.extrapolates or self.shift
@@ -118,16 +115,34 @@ class Drawing:
         )
         return np.where(np.isnan(y), 0.0, likelihood)
 
+    def _log_acceptances(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For every level, shape (levels, rows); and the rows in which the rules leave every level open."""
+        logs = np.full((len(self.target.column.levels), len(rows)), -np.inf)
+        codes = np.flatnonzero(self.target.margin.counts)
+        for code in codes:
+            logs[code] = self._log_acceptance(rows, np.full(len(rows), float(code)))
+        return logs, np.isfinite(logs[codes]).all(axis=0)
+
     def _reweighted(self, chances: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Exact conditional weights. A level with no chance is drawn only if the rules leave no other."""
-        logs = np.array(
-            [self._log_acceptance(rows, np.full(len(rows), float(code))) for code in range(len(chances))]
-        )
-        logs[self.target.margin.counts[: len(logs)] == 0] = -np.inf
+        logs, free = self._log_acceptances(rows)
         stuck = np.isinf(logs).all(axis=0)
         self._count_unmet(stuck)
-        logs[:, stuck] = 0
+        logs[:, stuck] = np.where(self.target.margin.counts[: len(logs), None], 0, -np.inf)
+        if (silence := self.draw.details.get("silence")) is not None:
+            logs[: len(silence)] += np.log(silence)[:, None] * free
         return (chances + 1e-200) * np.exp(logs - logs.max(axis=0))
+
+    def expected_and_revealed(self, rows: np.ndarray, noise: Noise) -> np.ndarray | None:
+        """Shape (2, levels): the rows expected at each level, and those that the rules put there."""
+        chances = self.method.probabilities(self._recipients(rows, noise, 0, Counter()), self.draw, self.pool)
+        if chances is None:
+            return None
+        logs, free = self._log_acceptances(rows)
+        revealed = ((chances + 1e-200) * np.isfinite(logs))[:, ~free]
+        return np.array(
+            [chances.sum(axis=1), (revealed / np.maximum(revealed.sum(axis=0), 1e-300)).sum(axis=1)]
+        )
 
     def _reject_and_redraw(self, values: np.ndarray, rows: np.ndarray, noise: Noise) -> None:
         """Replace rejected `values`, trying ever more candidates at once for the cells that remain."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -23,6 +23,11 @@ POOL_ROWS = 32_000
 #: The audit log gives shares for categories with at most this many levels.
 MOST_SHARES = 64
 Donations = dict[int, tuple[np.ndarray, ...]]
+
+
+class Question(Protocol):
+    def answer(self, block: Block) -> Any:
+        """One block's part of a sum."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,21 @@ class Query:
                 np.arange(0, len(cases.matrix), 1 / part).astype(np.intp).clip(max=len(cases.matrix) - 1)
             )
         return self.summarise(cases)
+
+
+@dataclass(frozen=True)
+class RevealedQuery:
+    """A request for `Drawing.expected_and_revealed` over a column's gaps."""
+
+    name: str
+    draw: Draw
+
+    def answer(self, block: Block) -> np.ndarray | None:
+        rows = block.observed.gaps[self.name]
+        if (applies := rules.is_open(block.plan, self.name, Current(block, rows))) is not None:
+            rows = rows[applies]
+        drawing = Drawing(block, block.plan.steps[self.name], self.draw, {})
+        return drawing.expected_and_revealed(rows, block.observed.noise(0, rows))
 
 
 @dataclass(frozen=True)
@@ -109,11 +129,11 @@ class Shard:
         self.plan, self.check = plan, check
         self.blocks = {block.observed.number: block for block in blocks}
 
-    def step(self, fill: Fill | None, query: Query | None) -> list[Subtree]:
+    def step(self, fill: Fill | None, query: Question | None) -> list[Subtree]:
         """Fill, then answer, a block at a time while it is in cache. Each sum is a pair: filled, answer."""
         return merge_subtrees(self._leaves(fill, query))
 
-    def _leaves(self, fill: Fill | None, query: Query | None) -> Iterator[Subtree]:
+    def _leaves(self, fill: Fill | None, query: Question | None) -> Iterator[Subtree]:
         for group in fill.groups(self.plan.blocks) if fill else [range(self.plan.blocks)]:
             own = [self.blocks[number] for number in group if number in self.blocks]
             pool = self.pool(fill, group) if fill and own else {}

@@ -1,6 +1,7 @@
 """What to impute, how, and where."""
 
 import datetime
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -30,9 +31,14 @@ def _checked_by(parse: Any) -> AfterValidator:
 
 
 def _bound(value: Any) -> Any:
-    if isinstance(value, datetime.date):
-        return f"date({value.isoformat()!r})"
     return None if value in (float("inf"), float("-inf")) else _plain(value)
+
+
+def as_expression(value: Label) -> str:
+    """A number, an ISO date or an expression, as an expression."""
+    if not isinstance(value, str):
+        return repr(float(value))
+    return f"date({value!r})" if re.match(r"\d{4}-\d\d-\d\d", value) else value
 
 
 Name = Annotated[str, BeforeValidator(str)]
@@ -40,7 +46,11 @@ Level = Annotated[Label, BeforeValidator(_plain)]
 ExpressionText = Annotated[str, _checked_by(grammar.parse_expression)]
 TermText = Annotated[Name, _checked_by(grammar.parse_predictor)]
 FormulaText = Annotated[str, _checked_by(grammar.parse_formula)]
-Bound = Annotated[float | str | None, BeforeValidator(_bound), _checked_by(grammar.parse_expression)]
+Bound = Annotated[
+    float | str | None,
+    BeforeValidator(_bound),
+    _checked_by(lambda text: grammar.parse_expression(as_expression(text))),
+]
 
 
 class ColumnSettings(Model):

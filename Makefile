@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint deploy/constraints.txt
+# Tests in one file share their servers.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-slow test-deploy test-wheel lint
+
+demo: .venv/base
+	$(BIN)/micefleet demo
+
+test: .venv/development
+	$(PYTEST)
+
+test-slow: .venv/development
+	deploy/install-tools.sh
+	PATH="$(CURDIR)/.tools/bin:$$PATH" MICEFLEET_TEST_S3=minio $(PYTEST) -m slow
+
+test-deploy: .venv/development
+	deploy/install-tools.sh
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m deploy
+
+test-wheel:
+	.ci/check-wheel $(PYTHON)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml deploy/constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/development: pyproject.toml deploy/constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[test,lint]'
+	touch $@ .venv/base
