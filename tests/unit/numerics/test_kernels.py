@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from micefleet.numerics import kernels
+from micefleet.numerics.linalg import Factor
+from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.noise import Noise
+from micefleet.numerics.sums import merge_subtrees, tree_total
+from micefleet.sampler.shard import even_ranges
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("count", [0, 1, 63, 64, 65, 1301])
+@pytest.mark.parametrize(("width", "chosen"), [(8, 8), (24, 20), (72, 5)])
+def test_products_match_numpy(rng, count, width, chosen):
+    x = rng.standard_normal((2000, width), np.float32)
+    rows, slots = rng.permutation(2000)[:count].astype(np.int32), rng.permutation(width)[:chosen]
+    matrix, dense = Matrix.select(x, rows, slots), x[rows][:, slots].astype(float)
+    weights, coefficients = rng.random((3, count), np.float32), rng.standard_normal((2, chosen))
+    np.testing.assert_allclose(matrix.gram(), dense.T @ dense, atol=1e-10)
+    np.testing.assert_allclose(matrix.gram(weights[0]), dense.T * weights[0] @ dense, atol=1e-10)
+    np.testing.assert_allclose(
+        matrix.gram(weights[0], precise=False), dense.T * weights[0] @ dense, atol=1e-4
+    )
+    np.testing.assert_allclose(matrix.scores(coefficients), coefficients @ dense.T, atol=1e-5)
+    np.testing.assert_allclose(matrix.weighted_sums(weights), weights @ dense, atol=1e-3)
+
+
+def test_replacing_cells_keeps_cross_products_up_to_date(rng):
+    x = rng.standard_normal((500, 16), np.float32)
+    cross, change = x.astype(float).T @ x, np.zeros((3, 16))
+    rows, cells = np.arange(0, 500, 3, dtype=np.int32), rng.standard_normal((3, 167), np.float32)
+    kernels.replace(x, rows, 6, cells, change)
+    cross[6:9] += change
+    cross[:, 6:9] += change.T
+    np.testing.assert_array_equal(x[rows, 6:9], cells.T)
+    np.testing.assert_allclose(cross, x.astype(float).T @ x, atol=1e-10)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 7, 23])
+def test_a_sum_does_not_depend_on_who_holds_the_blocks(rng, workers):
+    leaves = [(number, 1, rng.standard_normal(50) * 10.0**number) for number in range(23)]
+    parts = [merge_subtrees(leaves[own.start : own.stop]) for own in even_ranges(23, workers)]
+    total = tree_total(subtree for part in parts for subtree in part)
+    np.testing.assert_array_equal(total, tree_total(leaves))
+    np.testing.assert_allclose(total, sum(leaf[2] for leaf in leaves))
+
+
+def test_dependent_columns_are_held_at_zero_and_the_intercept_is_kept(rng):
+    a, b = rng.standard_normal((2, 100))
+    x = np.column_stack([np.ones(100), a, np.full(100, 3.0), b, a + b, np.zeros(100)])
+    factor = Factor.of(x.T @ x)
+    assert factor.identified[0] and factor.identified.sum() == 3
+    np.testing.assert_allclose(x @ factor.solve(x.T @ (1 + a - b)), 1 + a - b, atol=1e-9)
+    assert not factor.deviate(rng)[~factor.identified].any()
+
+
+def test_deviates_have_the_inverse_as_their_covariance(rng):
+    information = np.array([[4.0, 1.5, 0], [1.5, 2, -0.5], [0, -0.5, 9]])
+    factor = Factor.of(information)
+    draws = np.array([factor.deviate(rng) for _ in range(20_000)])
+    np.testing.assert_allclose(np.cov(draws.T), np.linalg.inv(information), atol=0.02)
+
+
+def test_noise_has_its_distribution_out_to_the_tails():
+    noise = Noise(7, np.arange(2_000_000))
+    normal, uniform = noise.normal(), noise.uniform()
+    assert stats.kstest(normal, "norm").pvalue > 0.001
+    assert stats.kstest(uniform, "uniform").pvalue > 0.001
+    for cut in (3.0, 3.7, 4.2):
+        expected = len(normal) * 2 * stats.norm.sf(cut)
+        assert abs((abs(normal) > cut).sum() - expected) < 4 * expected**0.5
+    assert max(abs(np.corrcoef(normal[1:], other)[0, 1]) for other in (normal[:-1], uniform[1:])) < 0.003
+
+
+def test_a_rows_noise_does_not_depend_on_the_other_rows():
+    assert Noise(1, np.array([5, 9, 2])).normal()[1] == Noise(1, np.array([9])).normal()[0]
+
+
+@pytest.mark.parametrize("halving", [False, True])
+def test_resampling_weights_vary_as_a_bootstraps_do(halving):
+    kept, copies = bootstrap(200_000, 3, halving)
+    weights = np.bincount(kept, copies, 200_000)
+    assert (weights / weights.mean()).var() == pytest.approx(1, abs=0.02)
+
+
+def test_matches_are_among_the_five_nearest(rng):
+    scores, copies = rng.standard_normal(300, np.float32), rng.integers(1, 4, 300).astype(np.int8)
+    ranked, donors = rank_donors(scores, copies)
+    np.testing.assert_array_equal(ranked, np.sort(scores.repeat(copies)))
+    np.testing.assert_array_equal(scores[donors], ranked)
+    wanted = 2 * rng.standard_normal(2000, np.float32)
+    distances = abs(ranked[nearest(ranked, wanted, 5, rng.random(2000))] - wanted)
+    fifth = np.sort(abs(ranked - wanted[:, None]), axis=1)[:, 4]
+    assert (distances <= fifth).all() and 0.1 < (distances == fifth).mean() < 0.7
+
+
+def test_tied_donors_are_all_equally_likely(rng):
+    ranked = np.repeat(np.float32([-1, 0, 1]), [50, 100, 50])
+    counts = np.bincount(nearest(ranked, np.zeros(50_000, np.float32), 5, rng.random(50_000)), minlength=200)
+    assert counts[50:150].sum() == 50_000 and stats.chisquare(counts[50:150]).pvalue > 0.001
+
+
+def test_snap_moves_to_the_nearest_value():
+    assert snap(np.array([-9, 0.4, 0.6, 2.9, 99]), np.array([0.0, 1, 5])).tolist() == [0, 0, 1, 1, 5]
