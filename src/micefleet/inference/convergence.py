@@ -170,7 +170,7 @@ def _worst(column: str, chains: Sequence[Trace], z: float, alike: bool) -> dict[
     values, (m, points, _) = values[:, :, usable], values.shape
     checks = {"drift": (drift(values), z)}
     if m > 1 and points > 3 and alike:
-        apart = values.mean(axis=1).var(axis=0, ddof=1) > _NOISE**2 * _f_quantile(z, m - 1, np.inf)
+        apart = values.mean(axis=1).var(axis=0, ddof=1) > _NOISE**2 * f_quantile(z, m - 1, np.inf)
         rhats = np.ones(len(apart))
         if apart.any():
             rhats[apart] = split_rhat(values[:, :, apart])
@@ -232,10 +232,10 @@ def split_rhat(values: np.ndarray) -> np.ndarray:
 def _rhat_limit(z: float, m: int, half: int) -> float:
     between = _correlations(half).mean()
     within = (1 - between) * half / (half - 1)
-    return ((half - 1) / half + between / within * _f_quantile(z, 2 * m - 1, 2 * m * (half - 1))) ** 0.5
+    return ((half - 1) / half + between / within * f_quantile(z, 2 * m - 1, 2 * m * (half - 1))) ** 0.5
 
 
-def _f_quantile(z: float, above: float, below: float) -> float:
+def f_quantile(z: float, above: float, below: float) -> float:
     """Paulson's approximation, at the level of the normal quantile `z`."""
     a, b = 2 / (9 * above), 2 / (9 * below)
     if (scale := (1 - b) ** 2 - z * z * b) <= 0:

@@ -13,6 +13,7 @@ from micefleet.inference.analyses import Analyses
 from micefleet.locations import Location
 from micefleet.planning.congeniality import ignores
 from micefleet.run.applying import Applying
+from micefleet.run.diagnosing import Diagnosing
 from micefleet.run.replaying import Replaying
 from micefleet.run.stored import StoredRun
 from micefleet.schema import Schema, Stripe
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Run(Applying, Replaying, Analyses):
+class Run(Applying, Diagnosing, Replaying, Analyses):
     """The completed tables of one run, with their audit log. Get one from `impute` or `open`."""
 
     def __init__(self, store: Location, client: Any = None) -> None:

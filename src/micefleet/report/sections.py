@@ -1,0 +1,192 @@
+"""What each part of the report shows. Nothing that rests on under `FEWEST_SHOWN` rows is drawn."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from micefleet.inference.convergence import Vectors, judged_sweeps
+from micefleet.inference.evidence import FEWEST_SHOWN, Evidence
+from micefleet.methods import Record, method_named
+from micefleet.report import charts
+from micefleet.report.charts import Chart
+from micefleet.sampler.block import as_working, is_gap
+from micefleet.schema import Column
+
+_PATTERN_COLUMNS, _PATTERNS = 24, 12
+_TRACE_POINTS = 60
+_LEVELS = 8
+_DAY = 86_400
+
+
+def patterns(evidence: Evidence) -> dict[str, Any]:
+    """The commonest combinations of gaps among the columns that have most."""
+    plan, observed = evidence.plan, evidence.sample.observed
+    names = sorted(plan.incomplete, key=lambda name: -plan.margins[name].missing)[:_PATTERN_COLUMNS]
+    keys = np.zeros(len(observed.identities), np.int64)
+    for bit, name in enumerate(names):
+        keys[is_gap(observed.values[name])] += 1 << bit
+    found, counts = np.unique(keys, return_counts=True)
+    common = [at for at in np.argsort(-counts, kind="stable")[:_PATTERNS] if counts[at] >= FEWEST_SHOWN]
+    return {
+        "rows": [
+            (name, plan.margins[name].missing, [found[at] >> bit & 1 for at in common])
+            for bit, name in enumerate(names)
+        ],
+        "shares": counts[common] / len(keys),
+        "rest": 1 - counts[common].sum() / len(keys),
+        "unlisted": len(plan.incomplete) - len(names),
+    }
+
+
+def _spell(column: Column, value: float, step: float) -> str:
+    if np.dtype(column.dtype).kind == "M":
+        unit = "M" if step > 100 * _DAY else "D" if step >= _DAY else "s"
+        moment = str(np.datetime64(int(value), "s").astype(f"datetime64[{unit}]"))
+        return moment[-8:] if unit == "s" else moment
+    return charts.number(value + column.origin, step)
+
+
+def effects(evidence: Evidence, name: str, most: int) -> list[tuple[str, float]]:
+    """The strongest predictors, with their coefficients as the first chain's audit log has them."""
+    if (coefficients := evidence.coefficients(name)) is None:
+        return []
+    draw, design, target = evidence.draws[name], evidence.plan.design, evidence.plan.steps[name].target
+    fitted = method_named(draw.method).in_own_units(draw.fitted, target, design, draw)
+    log = evidence.logs[0]
+    parameters = log["models"][log["model"][evidence.places[name][-1]]]["parameters"]
+    # Ordinal models have no intercept, and a multinomial one has a run of coefficients for each level.
+    skipped, found = int(parameters[0] != "Intercept" and len(coefficients) == 1), []
+    for place in evidence.strongest(name):
+        score = int(np.abs(coefficients[:, place]).argmax())
+        codes = draw.details["codes"][[0, score + 1]] if len(coefficients) > 1 else []
+        if (
+            evidence.is_common(draw.slots[place])
+            and (target.margin.counts[list(codes)] >= FEWEST_SHOWN).all()
+        ):
+            at = score * len(draw.slots) + place - skipped
+            shown = evidence.slot_names[draw.slots[place]] == design.names[draw.slots[place]]
+            found += [(parameters[at], float(fitted[at]))] * shown
+        if len(found) >= most:
+            break
+    return found[:most]
+
+
+def traces(evidence: Evidence, name: str) -> list[Chart]:
+    plan, places = evidence.plan, evidence.places[name]
+    column, counts = plan.schema[name], plan.margins[name].counts
+    if len(places) < 2 or evidence.last(name, "cells").min() < FEWEST_SHOWN:
+        return []
+    wanted = ["mean", "sd"]
+    if evidence.logs[0]["shares_length"][places[-1]]:
+        common = [code for code in np.argsort(-counts, kind="stable")[:2] if counts[code] >= FEWEST_SHOWN]
+        wanted = [f"share of {column.levels[code]}" for code in common[: 1 if len(counts) == 2 else 2]]
+    wanted += [f"coefficient {parameter}" for parameter, _ in effects(evidence, name, 2)]
+    if not evidence.reads_rare_labels(name):
+        wanted[:0] = [each["statistic"] for each in evidence.verdict.unsettled if each["column"] == name]
+    sweeps = np.unique(np.linspace(1, len(places), _TRACE_POINTS).round().astype(int))
+    drawn = []
+    for statistic in list(dict.fromkeys(wanted))[:3]:
+        chains = np.array([_series(log, column, statistic, places[sweeps - 1]) for log in evidence.logs])
+        spell = partial(_spell, column) if statistic == "mean" else charts.number
+        if np.isfinite(chains).any():
+            drawn.append(charts.lines(statistic, sweeps, chains, judged_sweeps(len(places))[0], spell))
+    return drawn
+
+
+def _series(log: Record, column: Column, statistic: str, places: np.ndarray) -> np.ndarray:
+    if statistic in ("mean", "sd"):
+        return log[statistic][places]
+    if statistic.startswith("share of "):
+        return Vectors(log, "shares")[places][
+            :, [f"share of {level}" for level in column.levels].index(statistic)
+        ]
+    wanted = "sigma" if statistic == "residual sd" else statistic.removeprefix("coefficient ")
+    values, fitted = np.full(len(places), np.nan), Vectors(log, "fitted")
+    for number in np.unique(log["model"][places]):
+        if wanted in (parameters := log["models"][number]["parameters"]):
+            same = log["model"][places] == number
+            values[same] = fitted[places[same]][:, parameters.index(wanted)]
+    return values
+
+
+@dataclass(frozen=True)
+class Shares:
+    title: str
+    #: A label, with its share of observed and of imputed values.
+    levels: list[tuple[str, float, float]]
+
+
+def distribution(evidence: Evidence, name: str) -> Chart | Shares | None:
+    column, imputed = evidence.plan.schema[name], evidence.drawn_values(name)
+    observed = as_working(evidence.sample.observed.values[name])
+    observed = np.sort(observed[~np.isnan(observed)])
+    if len(imputed) < FEWEST_SHOWN * len(evidence.imputed[name]) or len(observed) < 2 * FEWEST_SHOWN:
+        return None
+    if column.categorical:
+        return _level_shares(evidence, column, imputed)
+    return _histogram(column, observed, imputed, method_named(evidence.draws[name].method).extrapolates)
+
+
+def _level_shares(evidence: Evidence, column: Column, imputed: np.ndarray) -> Shares:
+    counts = evidence.plan.margins[column.name].counts
+    shares = np.array(
+        [counts / counts.sum(), np.bincount(imputed.astype(int), minlength=len(counts)) / len(imputed)]
+    )
+    common = [
+        code for code in np.sort(np.argsort(-counts, kind="stable")[:_LEVELS]) if counts[code] >= FEWEST_SHOWN
+    ]
+    levels = [(str(column.levels[code]), shares[0, code], shares[1, code]) for code in common]
+    if (rest := np.delete(shares, np.array(common, int), axis=1).sum(axis=1)).any():
+        levels.append(("(other levels)", rest[0], rest[1]))
+    return Shares(column.name, levels)
+
+
+def _histogram(column: Column, observed: np.ndarray, imputed: np.ndarray, extrapolates: bool) -> Chart:
+    """Between round numbers that leave out the extremes. The end bins take in the tails."""
+    tail = max(FEWEST_SHOWN - 1, len(observed) // 200)
+    low, high = observed[tail], observed[-1 - tail]
+    if extrapolates:
+        low, high = min(low, np.quantile(imputed, 0.02)), max(high, np.quantile(imputed, 0.98))
+    spacing = column.step * column.unit
+    span = max(high - low, abs(high) * 1e-9) if high > low else abs(high) or 1
+    step = max(charts.round_step(span, min(max(math.isqrt(len(imputed)), 8), 40)), spacing)
+    # Whole numbers sit in the middle of their bins.
+    first = math.floor(low / step) * step - spacing / 2
+    bins = int((high - first) / step) + 1
+    shares = []
+    for values in (observed, imputed):
+        counts = np.bincount(((values - first) / step + 1e-6).clip(0, bins - 1).astype(int), minlength=bins)
+        shares.append(np.where(counts >= FEWEST_SHOWN, counts, 0) / len(values))
+    marks, gap = charts.round_values(first, first + bins * step, min(5, bins + 1))
+    return charts.histogram(
+        column.name, shares, [((mark - first) / (bins * step), _spell(column, mark, gap)) for mark in marks]
+    )
+
+
+def models(evidence: Evidence, notes: dict[str, str]) -> list[dict[str, Any]]:
+    named = 4 if len(evidence.draws) <= 200 else 1 if len(evidence.draws) <= 2000 else 0
+    return [
+        {
+            "column": name,
+            "kind": step.target.column.kind,
+            "missing": step.target.margin.missing,
+            "method": evidence.draws[name].method,
+            "rows": evidence.draws[name].rows,
+            "predictors": len(evidence.predictors(name)),
+            "effects": effects(evidence, name, named) if named else [],
+            "note": notes[name],
+        }
+        for name, step in evidence.plan.steps.items()
+    ]
+
+
+def column_seconds(evidence: Evidence) -> list[tuple[str, float]]:
+    """The mean time of each column's update, slowest first."""
+    seconds = np.mean([log["seconds"] for log in evidence.logs], axis=0)
+    return sorted(
+        ((name, seconds[places].mean()) for name, places in evidence.places.items()),
+        key=lambda each: -each[1],
+    )
