@@ -20,6 +20,8 @@ _SAMPLE_ROWS = 16_000
 _SAMPLE_EVENTS = 100
 # Rows times parameters above which a pass costs more than the calls around it.
 _COSTLY_PASS = 200_000
+# The Hessian of a float32 design has seven digits.
+_DEPENDENT = 1e-6
 
 
 def response(cases: Cases, draw: Draw) -> np.ndarray:
@@ -93,6 +95,7 @@ class LikelihoodMethod(Method):
             slope_precision=(1 + slopes * crowding**2) / self.prior_sd**2,
             reuse_hessian=draw.rows * size > _COSTLY_PASS,
             hold_dependent=draw.rows > 2 * slopes,
+            dependent=_DEPENDENT,
         )
         shape = f"{self.name} {size} {draw.details.get('codes')}"
         share = max(max(_SAMPLE_ROWS, 40 * size) / draw.rows, _SAMPLE_EVENTS / rarest)

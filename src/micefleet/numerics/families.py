@@ -11,6 +11,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from micefleet.numerics.jit import kernel
+
 _NONE = np.empty(0)
 
 
@@ -198,30 +200,46 @@ class ProportionalOdds(OrdinalFamily):
 
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
         cuts = np.concatenate([[-np.inf], extras, [np.inf]])
-        gaps = cuts[1:] - cuts[:-1]
-        codes, narrow = y.astype(np.intp), cuts.astype(eta.dtype)
-        past_upper, past_lower = eta[0] - narrow[1:].take(codes), narrow[:-1].take(codes) - eta[0]
-        above, below = logistic(past_upper), logistic(past_lower)
-        counts = np.bincount(codes, minlength=self.levels)
-        squeeze = 1 / np.expm1(np.minimum(gaps, 700))
-
-        def by_threshold(
-            as_upper: np.ndarray, as_lower: np.ndarray, by_level: np.ndarray, sign: int
-        ) -> np.ndarray:
-            upper, lower = (np.bincount(codes, side, self.levels) + by_level for side in (as_upper, as_lower))
-            return upper[:-1] + sign * lower[1:]
+        squeeze = 1 / np.expm1(np.minimum(cuts[1:] - cuts[:-1], 700))
+        codes, sides, sums = y.astype(np.intp), np.empty((2, len(y)), eta.dtype), np.zeros((3, self.levels))
+        _tails(np.exp(eta[0].clip(-80, 80)), codes, np.exp(np.minimum(cuts, 700)), sides, sums)
+        above, below = sides
+        counts, as_upper, as_lower = sums[0], sums[1] + sums[0] * squeeze, sums[2] + sums[0] * squeeze
 
         def curvature() -> Curvature:
-            upper, lower = above * (1 - above), below * (1 - below)
+            upper, lower = sides * (1 - sides)
             seen, coupling = self._indicators(y), counts * squeeze * (1 + squeeze)
-            information = np.diag(by_threshold(upper, lower, coupling, 1))
-            information -= np.diag(coupling[1:-1], 1) + np.diag(coupling[1:-1], -1)
-            loglik = total(log_logistic(-past_upper) + log_logistic(-past_lower)) - counts @ np.log1p(squeeze)
+            by_upper, by_lower = (np.bincount(codes, side, self.levels) + coupling for side in (upper, lower))
+            information = (
+                np.diag(by_upper[:-1] + by_lower[1:])
+                - np.diag(coupling[1:-1], 1)
+                - np.diag(coupling[1:-1], -1)
+            )
+            narrow = cuts.astype(eta.dtype)
+            within = log_logistic(narrow[1:].take(codes) - eta[0]) + log_logistic(
+                eta[0] - narrow[:-1].take(codes)
+            )
+            mixed = -(seen[:-1] * upper + seen[1:] * lower)
             return Curvature(
-                loglik, lambda s, t: upper + lower, -(seen[:-1] * upper + seen[1:] * lower), information
+                total(within) - counts @ np.log1p(squeeze), lambda s, t: upper + lower, mixed, information
             )
 
-        return Derivatives((below - above)[None], by_threshold(above, below, counts * squeeze, -1), curvature)
+        return Derivatives((below - above)[None], as_upper[:-1] - as_lower[1:], curvature)
+
+
+@kernel
+def _tails(
+    odds: np.ndarray, codes: np.ndarray, cuts: np.ndarray, sides: np.ndarray, sums: np.ndarray
+) -> None:
+    """Each row's chances of a level above and below its own; and by level, the rows and the sum of each."""
+    for i in range(len(odds)):
+        level = np.uint64(codes[i])
+        above = odds[i] / (odds[i] + cuts[level + np.uint64(1)])
+        below = cuts[level] / (odds[i] + cuts[level])
+        sides[0, i], sides[1, i] = above, below
+        sums[0, level] += 1
+        sums[1, level] += above
+        sums[2, level] += below
 
 
 @dataclass(frozen=True)

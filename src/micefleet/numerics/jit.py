@@ -5,11 +5,14 @@ compile to whatever SIMD the processor has, and always add in the same order.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, models, register_model
 
 LANES = 8
@@ -17,12 +20,22 @@ _INT32 = ir.IntType(32)
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _QuickCache(FunctionCache):
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Numba would first ready its whole compiler, which costs a third of a second and is not needed."""
+        try:
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)
+        except (AttributeError, OSError):
+            return super().load_overload(sig, target_context)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
-    try:
-        return njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:
-        # No folder is writable, as in a locked-down container.
-        return njit(function, **_OPTIONS)
+    compiled: Any = njit(function, **_OPTIONS)
+    # In a locked-down container no folder may be writable, and then each process compiles for itself.
+    with suppress(RuntimeError):
+        compiled._cache = _QuickCache(function)
+    return compiled
 
 
 def inlined(function: Callable[..., Any]) -> Any:

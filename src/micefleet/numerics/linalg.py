@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-# A column whose unexplained share of its sum of squares is below this repeats the others.
-_DEPENDENT = 1e-10
+#: A column whose unexplained share of its sum of squares is below this repeats the others.
+DEPENDENT = 1e-10
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,9 @@ class Factor:
     scale: np.ndarray
 
     @classmethod
-    def of(cls, matrix: np.ndarray, allowed: np.ndarray | None = None) -> "Factor":
+    def of(
+        cls, matrix: np.ndarray, allowed: np.ndarray | None = None, dependent: float = DEPENDENT
+    ) -> "Factor":
         """Among dependent parameters the first, usually the intercept, is always kept."""
         diagonal = matrix.diagonal()
         active = np.flatnonzero(diagonal > 0 if allowed is None else allowed & (diagonal > 0))
@@ -31,9 +33,9 @@ class Factor:
         if not len(active):
             return cls(len(matrix), active, unit, scale)
         lower, failed = lapack.dpotrf(unit.T, lower=True)
-        if failed or lower.diagonal().min() ** 2 < _DEPENDENT:
+        if failed or lower.diagonal().min() ** 2 < dependent:
             np.fill_diagonal(unit, 1.0)
-            lower, pivots, rank, _ = lapack.dpstrf(unit.T, tol=_DEPENDENT, lower=True)
+            lower, pivots, rank, _ = lapack.dpstrf(unit.T, tol=dependent, lower=True)
             kept = pivots[:rank] - 1
             active, scale, lower = active[kept], scale[kept], np.asfortranarray(np.tril(lower[:rank, :rank]))
         return cls(len(matrix), active, lower, scale)
@@ -64,6 +66,6 @@ class Factor:
         return covariance
 
 
-def varying(gram: np.ndarray) -> np.ndarray:
+def varying(gram: np.ndarray, dependent: float = DEPENDENT) -> np.ndarray:
     """Which columns are not constant, given cross-products whose first column is the intercept."""
-    return gram.diagonal() - gram[0] ** 2 / gram[0, 0] > _DEPENDENT * gram.diagonal()
+    return gram.diagonal() - gram[0] ** 2 / gram[0, 0] > dependent * gram.diagonal()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from micefleet.numerics.families import Family
-from micefleet.numerics.linalg import Factor, varying
+from micefleet.numerics.linalg import DEPENDENT, Factor, varying
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.sums import add
 
@@ -48,7 +48,7 @@ def _tile_sums(
     for s in range(family.scores):
         for t in range(s + 1):
             one, other = slice(s * width, (s + 1) * width), slice(t * width, (t + 1) * width)
-            hessian[one, other] = hessian[other, one] = matrix.gram(second.weights(s, t))
+            hessian[one, other] = hessian[other, one] = matrix.gram(second.weights(s, t), precise=False)
     hessian[cut:, cut:] = second.extras
     if second.mixed is not None:
         hessian[cut:, :cut] = matrix.weighted_sums(second.mixed)
@@ -79,6 +79,7 @@ def maximise(
     slope_precision: float = 0.0,
     reuse_hessian: bool = False,
     hold_dependent: bool = True,
+    dependent: float = DEPENDENT,
 ) -> Optimum:
     """Newton's method, with steps halved where they lose likelihood.
 
@@ -97,6 +98,8 @@ def maximise(
     hold_dependent
         Hold at zero every column that repeats others. If false, hold only constant ones, and leave the
         rest to the prior.
+    dependent
+        The unexplained share of a column below which it counts as repeating the others.
     """
     known = start if isinstance(start, Optimum) and reuse_hessian else None
     parameters = start.parameters if isinstance(start, Optimum) else start
@@ -110,7 +113,7 @@ def maximise(
         if known is None:
             assert sums.hessian is not None and sums.loglik is not None
             if allowed is None:
-                allowed = _estimable(family, sums.hessian, hold_dependent)
+                allowed = _estimable(family, sums.hessian, hold_dependent, dependent)
                 if parameters[~allowed].any():
                     parameters = parameters * allowed
                     continue
@@ -156,10 +159,10 @@ def _precisions(family: Family, size: int, slope_precision: float) -> np.ndarray
     return precision
 
 
-def _estimable(family: Family, hessian: np.ndarray, hold_dependent: bool) -> np.ndarray:
+def _estimable(family: Family, hessian: np.ndarray, hold_dependent: bool, dependent: float) -> np.ndarray:
     width = (len(hessian) - family.extras) // family.scores
     gram = sum(hessian[at : at + width, at : at + width] for at in range(0, family.scores * width, width))
     assert isinstance(gram, np.ndarray)
-    columns = Factor.of(gram).identified if hold_dependent else varying(gram)
+    columns = Factor.of(gram, dependent=dependent).identified if hold_dependent else varying(gram, dependent)
     columns[0] = family.has_intercept
     return np.concatenate([np.tile(columns, family.scores), np.ones(family.extras, bool)])
