@@ -28,8 +28,8 @@ class Reading(Model):
     """Whether 03/04/2024 is in April. Needed if no date in the file shows it."""
     date_format: str | None = None
     """A further spelling of dates, in strptime codes such as %d/%m/%y."""
-    missing_codes: tuple[str, ...] = ()
-    """Text that stands for a gap in every column of a CSV file or workbook."""
+    missing_codes: tuple[str | int | float, ...] = ()
+    """Values that stand for a gap in every column of a CSV file or workbook."""
     real_levels: tuple[str, ...] = ()
     """Text that looks like a gap but is a level in text columns, such as NA for Namibia."""
 

@@ -45,7 +45,8 @@ class Cache:
         """The table under `key`. It is forgotten once all its rows have been taken for good."""
         with self._lock:
             self._touch()
-            entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+            entry = self._entries.pop(key) if key in self._entries else _Entry()
+            self._entries[key] = entry
         with entry.loading:
             if entry.table is None:
                 entry.table = load()

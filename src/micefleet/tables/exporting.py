@@ -71,7 +71,7 @@ def _write(
         names = _inert(pa.array(table.column_names)).to_pylist()
         csv.write_csv(pa.table([_for_csv(arrays.single(column)) for column in table.columns], names), sink)
     key = f"{folder}={which[0]}/part-{which[1]:05}.{format}"
-    destination.put(key, memoryview(sink.getvalue()))
+    destination.put(key, memoryview(sink.getvalue()).cast("B"))
     return key
 
 

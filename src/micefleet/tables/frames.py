@@ -151,7 +151,7 @@ def _objects_to_arrow(cells: np.ndarray, name: str, is_column: bool) -> tuple[pa
     form: Form = {"gap": objects.dumps(cells[gaps][0] if gaps.any() else None)}
     inferred = pd.api.types.infer_dtype(present)
     try:
-        array = arrays.single(pa.array(np.where(gaps, None, cells)))
+        array = arrays.single(pa.array(cells, mask=gaps, from_pandas=True))
         if inferred in _UNIFORM.split() and (is_column or inferred != "mixed-integer-float"):
             return array, form
         if all(isinstance(cell, np.ndarray) for cell in present):

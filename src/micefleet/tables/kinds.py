@@ -18,12 +18,14 @@ from micefleet.tables import arrays, values
 from micefleet.tables.tally import Tally, wants_labels
 
 IDENTIFIER, UNOBSERVED = "it is an identifier", "it has no observed value"
+_ENTITIES = (
+    "patient|subject|participant|respondent|person|customer|user|account|record|case|member|order|invoice"
+)
 _ID_NAME = re.compile(
     r"(^| )(id|uid|uuid|guid|identifier|mrn|ssn|pid|eid|seqn)$|^id |(patient|subj|user|case|row|record)id$"
 )
 _ENTITY_NAME = re.compile(
-    r"(^| )(patient|subject|participant|respondent|person|customer|user|account|record|case|member|order|invoice"
-    r"|serial|key|code|ref|phone|email|name|row|number|no|nr)$|^index$|^unnamed"
+    rf"(^| )({_ENTITIES}|serial|key|code|ref|phone|email|name|row|number|no|nr)$|^index$|^unnamed"
 )
 _QUANTITY_NAME = re.compile(
     r"(^| )(years?|months?|weeks?|days?|hours?|time|t|age|dose|rank|score|count|income|per)( |$)"
@@ -83,8 +85,8 @@ def too_many_levels(name: str) -> InputError:
 
 def stray_word(name: str, word: str, where: str, meaning: str = "numbers") -> InputError:
     return InputError(
-        f"Column {name!r} holds {meaning}, but {where} has {word[:80]!r}; correct it, list it in the column's "
-        "missing_codes, or set the column's kind to nominal or id."
+        f"Column {name!r} holds {meaning}, but {where} has {word[:80]!r}; correct it, list it in the "
+        "column's missing_codes, or set the column's kind to nominal or id."
     )
 
 
@@ -108,7 +110,9 @@ def is_identifier(name: str, distinct: int, observed: int) -> bool:
     """Whether text with this many distinct values names rows rather than groups them."""
     words = _words(name)
     if _ID_NAME.search(words):
-        return observed < 10 * distinct and (distinct > 10 or distinct == observed)
+        # A site's id groups rows, but a patient's must never be given to another, however often it repeats.
+        of_groups = observed >= 10 * distinct and not re.search(f"^id$|{_ENTITIES}", words)
+        return distinct == observed or (distinct > 10 and not of_groups)
     return distinct > 0.9 * observed and (observed >= 8 or bool(_ENTITY_NAME.search(words)))
 
 
@@ -157,7 +161,7 @@ def _from_labels(
     if options.kind == "binary" and len(levels) > 2:
         listed = ", ".join(map(repr, levels[:5]))
         raise InputError(
-            f"Column {name!r} has {len(levels)} levels ({listed}), so it cannot be binary; use nominal or ordinal."
+            f"Column {name!r} has {len(levels)} levels ({listed}), too many for binary; use nominal."
         )
     kind = options.kind or ("binary" if len(levels) == 2 else "ordinal" if ordered else "nominal")
     return with_levels(blank, kind, levels)
@@ -231,7 +235,7 @@ def _from_numbers(blank: Column, plain: pa.DataType, tally: Tally, options: Colu
     counts = tally.step == 1 and tally.low >= 0
     if options.kind == "count" and not counts:
         raise InputError(
-            f"Column {blank.name!r} has negative or fractional values, so it cannot be a count; use continuous."
+            f"Column {blank.name!r} is no count: it has negative or fractional values; use continuous."
         )
     if types.is_decimal(plain):
         column = replace(column, step=10.0**-plain.scale)

@@ -56,7 +56,7 @@ def _chunks(file: File, format_name: str, scratch: Path) -> Iterator[tuple[pa.Ta
             f"Reading {file} needs an extra; run: pip install 'micefleet[stats-files]'"
         ) from None
     sas = pyreadstat.read_xport if file.key.lower().endswith(".xpt") else pyreadstat.read_sas7bdat
-    read = {"stata": pyreadstat.read_dta, "spss": pyreadstat.read_sav, "sas": sas}[format_name]
+    read: Any = {"stata": pyreadstat.read_dta, "spss": pyreadstat.read_sav, "sas": sas}[format_name]
     path = str(file)
     if not file.folder.is_local:
         with Path(path := str(scratch / "download")).open("wb") as copy:

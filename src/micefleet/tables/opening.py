@@ -44,9 +44,7 @@ def _open_frame(table: Any) -> Source:
         return _open_arrow(table.to_arrow(), "Polars DataFrame")
     if isinstance(table, pa.Table | pa.RecordBatch):
         return _open_arrow(pa.table(table), "Arrow table")
-    raise InputError(
-        f"Cannot impute a {type(table).__name__}; pass a pandas, Dask or Polars DataFrame, an Arrow table or a path."
-    )
+    raise InputError(f"Cannot impute a {type(table).__name__}; pass a DataFrame, an Arrow table or a path.")
 
 
 def _open_arrow(table: pa.Table, name: str) -> Source:

@@ -56,7 +56,7 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
 
 
 def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) -> Schema:
-    """The schema of a new table, with the kinds, scales and level codes of the table that `schema` describes."""
+    """The schema of a new table, with the kinds, scales and level codes of the trained `schema`."""
     names = _names(source)
     for column in schema.modelled:
         if column.name not in names:
@@ -64,12 +64,17 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
                 f"The new table lacks the column {column.name!r}, which the run was trained on; add it."
             )
     options = {name: _as_trained(schema, name, settings.column(name)) for name in names}
-    layout, spellings = source.layout, {}  # type: pa.Schema, Spellings
-    if source.spell:
-        hinted = settings.model_copy(update={"columns": options})
-        layout, spellings = source.spell(source, hinted, schema.original.get("spellings", {}))
-    tallies = _tally(source, layout, spellings, options, mapper)
+    layout = source.layout
+    spellings: Spellings = {}
     trained_types = arrays.schema_from_text(schema.original["types"])
+    if source.spell:
+        known = dict(schema.original.get("spellings", {}))
+        for column in schema.modelled:
+            if _family(trained_types.field(column.name).type) == "text":
+                known[column.name] = {**known.get(column.name, {}), "type": "text", "levels": column.levels}
+        hinted = settings.model_copy(update={"columns": options})
+        layout, spellings = source.spell(source, hinted, known)
+    tallies = _tally(source, layout, spellings, options, mapper)
     columns, retyped = [], {}
     for name in names:
         arrow_type, tally = layout.field(name).type, tallies[name]
@@ -103,7 +108,7 @@ def _names(source: Source) -> list[str]:
 def _mixed_objects(name: str, missing: int, options: ColumnSettings) -> Column:
     if options.kind not in (None, "id"):
         raise InputError(
-            f"Column {name!r} mixes values of several types, so it cannot be {options.kind}; give it one type."
+            f"Column {name!r} mixes several types, so it cannot be {options.kind}; give it one type."
         )
     return Column(name, "id", "", missing, reason="it holds nested values or values of several types")
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -71,32 +71,37 @@ class Part:
 
     def read(self, layout: pa.Schema, spellings: Spellings, again: bool = False) -> pa.Table:
         """The rows, with the columns and types of `layout`."""
-        tables = []
+        found = []
         for piece, start, stop in self.cuts:
-            table = piece.read(start, stop, spellings, again)
-            if spellings:
-                from micefleet.tables.text.cells import decode
-
-                table = decode(table, spellings)
-            if table.num_rows != stop - start:
+            found.append(piece.read(start, stop, spellings, again))
+            if found[-1].num_rows != stop - start:
                 raise InputError(f"{piece.file_name} changed while it was being read; run again.")
-            tables.append(table if table.schema.equals(layout) else _fit(table, layout, piece.file_name))
-        return arrays.stack(tables) if tables else layout.empty_table()
+        # Small files of one schema are converted together.
+        tables = [arrays.stack(list(alike)) for _, alike in groupby(found, lambda table: table.schema)]
+        if spellings:
+            from micefleet.tables.text.cells import decode
+
+            tables = [decode(table, spellings) for table in tables]
+        return arrays.stack([_fit(table, layout) for table in tables]) if tables else layout.empty_table()
 
 
-def _fit(table: pa.Table, layout: pa.Schema, file_name: str) -> pa.Table:
+def _fit(table: pa.Table, layout: pa.Schema) -> pa.Table:
+    if table.schema.equals(layout):
+        return table
     present = dict(zip(table.column_names, table.columns, strict=True))
     columns = []
     for wanted in layout:
-        column = present.get(wanted.name, pa.nulls(table.num_rows))
+        column = present[wanted.name] if wanted.name in present else pa.nulls(table.num_rows)
+        # A column with no values can have any type, but a dictionary still tells of levels.
+        both_coded = pa.types.is_dictionary(column.type) and pa.types.is_dictionary(wanted.type)
+        if column.null_count == len(column) and not (both_coded and column.type.value_type != pa.null()):
+            column = pa.nulls(len(column), wanted.type)
         try:
-            columns.append(
-                column if column.type == wanted.type else arrays.cast(arrays.single(column), wanted.type)
-            )
+            columns.append(column if column.type == wanted.type else column.cast(wanted.type))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise InputError(
-                f"Column {wanted.name!r} is {column.type} in {file_name or 'one partition'} and cannot be read "
-                f"as {wanted.type}, as it is elsewhere; give it one type throughout."
+                f"Column {wanted.name!r} is {column.type} in one part of the input and cannot be read as "
+                f"{wanted.type}, as it is elsewhere; give it one type throughout."
             ) from None
     return pa.Table.from_arrays(columns, schema=layout)
 

@@ -21,8 +21,7 @@ def read_stripe(part: Part, schema: Schema, settings: Settings) -> Stripe:
     stripe = Stripe(part.start, part.stop, {}, {})
     carried = {}
     for name, cells in zip(table.column_names, table.columns, strict=True):
-        column = schema[name] if name in schema else None
-        if column and column.modelled:
+        if name in schema and (column := schema[name]).modelled:
             read = _codes if column.categorical else _numbers
             stripe.values[name], gaps = read(cells, column, settings.column(name))
             if gaps.any():

@@ -13,7 +13,7 @@ from micefleet.settings import ColumnSettings
 from micefleet.tables import arrays, values
 
 SAMPLE_SIZE = 2048
-_PROBE = 64
+_PROBE, _LABEL_PROBE = 64, 1000
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -119,15 +119,21 @@ def _tally_labels(name: str, array: pa.Array, options: ColumnSettings, start: in
         if len(array.dictionary) > MAX_LEVELS + 1:
             return Tally(len(array) - array.null_count, labels=None)
     positions, labels = values.labels(array, options)
-    counts = np.bincount(positions, minlength=len(labels))
-    first = np.empty(len(labels), np.int64)
-    first[positions[::-1]] = np.arange(start + len(array) - 1, start - 1, -1)
-    used = np.flatnonzero(counts * np.array([label is not None for label in labels]))
-    used = used[np.argsort(-first[used])]
+    real = np.array([label is not None for label in labels])
+    used, first = np.unique(positions[:_LABEL_PROBE], return_index=True)
+    if real[used].sum() < real.sum():
+        first = np.full(len(labels), -1)
+        first[positions[::-1]] = np.arange(len(array))[::-1]
+        used = np.flatnonzero(first >= 0)
+        first = first[used]
+    # Latest first, so that of merged labels the earliest row stays.
+    order = np.argsort(-first)
     rows: dict[Any, int] = dict(
-        zip([labels[position] for position in used.tolist()], first[used].tolist(), strict=True)
+        zip(map(labels.__getitem__, used[order].tolist()), (first[order] + start).tolist(), strict=True)
     )
-    tally = Tally(int(counts[used].sum()), labels=rows)
+    rows.pop(None, None)
+    observed = len(array) - array.null_count if real[:-1].all() else int(real.take(positions).sum())
+    tally = Tally(observed, labels=rows)
     if is_dictionary and 1 < len(labels) <= MAX_LEVELS + 1:
         tally.dictionaries = [tuple(label for label in dict.fromkeys(labels) if label is not None)]
     tally.infinite = min(((rows[x], x) for x in (np.inf, -np.inf) if x in rows), default=None)

@@ -44,7 +44,8 @@ def labels(array: pa.Array, options: ColumnSettings) -> tuple[np.ndarray, list[L
         found = list(map(_relabelling(array.type, options), found))
     positions = arrays.to_numpy(encoded.indices)
     if encoded.null_count:
-        positions = np.where(arrays.nulls_of(encoded), np.int32(len(found)), positions)
+        # Arithmetic, because a choice on scattered gaps mispredicts its branches.
+        positions = positions + arrays.nulls_of(encoded) * (np.int32(len(found)) - positions)
     return positions, [*found, None]
 
 
@@ -78,7 +79,7 @@ def as_label(given: Label, arrow_type: pa.DataType) -> Label | None:
     try:
         if types.is_integer(arrow_type):
             number = int(given if isinstance(given, bool) else text)
-            limits = np.iinfo(arrays.stored_dtype(arrow_type))  # type: ignore[type-var]
+            limits = np.iinfo(arrays.stored_dtype(arrow_type))
             return number if limits.min <= number <= limits.max else None
         if types.is_floating(arrow_type):
             return float(np.dtype(f"f{arrow_type.byte_width}").type(given))

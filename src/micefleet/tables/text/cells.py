@@ -131,24 +131,25 @@ def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
 
 
 def settled_wrongly(table: pa.Table, spellings: Spellings) -> frozenset[str]:
-    """The columns that looked like numbers or times in this piece, but are something else in the whole table."""
-
-    def fits(found: pa.DataType, spelling: dict[str, Any]) -> bool:
-        wanted = TYPES[spelling["type"]]
-        return found in (TEXT, wanted) or (
-            found == pa.int64() and spelling["type"] in ("fraction", "unsigned", "empty")
-        )
-
+    """The columns that were converted in this piece to a type that the whole table does not bear out."""
     return frozenset(
-        f.name for f in table.schema if f.name in spellings and not fits(f.type, spellings[f.name])
+        f.name for f in table.schema if f.name in spellings and not _fits(f.type, spellings[f.name])
     )
+
+
+def _fits(found: pa.DataType, spelling: dict[str, Any]) -> bool:
+    widened = found == pa.int64() and spelling["type"] in ("fraction", "unsigned", "empty")
+    return widened or found in (pa.string(), TEXT, TYPES[spelling["type"]])
 
 
 def decode(table: pa.Table, spellings: Spellings) -> pa.Table:
-    named = zip(table.column_names, table.columns, strict=True)
-    return arrays.table_of(
-        {name: _decode(arrays.single(cells), spellings[name]) for name, cells in named if name in spellings}
-    )
+    decoded = {}
+    for name, cells in zip(table.column_names, table.columns, strict=True):
+        if name in spellings:
+            # Joining is worth a copy only for text that is yet to be settled.
+            chunks = [arrays.single(cells)] if types.is_string(cells.type) else cells.chunks
+            decoded[name] = pa.chunked_array([_decode(chunk, spellings[name]) for chunk in chunks])
+    return arrays.table_of(decoded)
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
@@ -160,19 +161,23 @@ def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
     if spelling["type"] == "empty":
         return pa.nulls(len(array), target)
     if types.is_string(array.type):
-        array = array.dictionary_encode()
+        plain, _ = (None if target == TEXT else _plain(array)) or (None, {})
+        array = plain if plain is not None and _fits(plain.type, spelling) else array.dictionary_encode()
     if types.is_dictionary(array.type):
         texts = trimmed(array.dictionary)
         marks = ["", *gaps, *(() if target == TEXT else GAP_MARKS)]
         texts = pc.if_else(pc.is_in(texts, pa.array(marks)), pa.scalar(None, pa.string()), texts)
         if target == TEXT:
-            labels = _respelled(texts, spelling["labels"]).dictionary_encode()
+            texts = _respelled(texts, spelling["labels"])
+            if texts.equals(array.dictionary):
+                return array
+            labels = texts.dictionary_encode()
             return pa.DictionaryArray.from_arrays(
                 labels.indices.take(array.indices), labels.dictionary, safe=False
             )
         array = _convert(texts, target, spelling).take(array.indices)
     array = array.cast(target, safe=False)
-    for code in gaps:
+    for code in () if types.is_boolean(target) else gaps:
         with suppress(pa.ArrowInvalid):
             array = pc.if_else(pc.equal(array, pa.scalar(code).cast(target)), pa.scalar(None, target), array)
     return array

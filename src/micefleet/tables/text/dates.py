@@ -35,6 +35,8 @@ class Dates:
     microseconds: np.ndarray
     valid: np.ndarray
     zoned: np.ndarray
+    #: Whether any cell looks like a date in none of the spellings whose order is clear.
+    order_matters: bool = False
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
@@ -46,9 +48,13 @@ def parse_dates(texts: pa.Array, day_first: bool, date_format: str | None) -> Da
     dates = Dates(np.zeros(len(texts), np.int64), np.zeros(len(texts), bool), np.zeros(len(texts), bool))
     if date_format:
         _parse_by_format(texts, date_format, dates)
-    candidates = matches(texts, r"\d{4}[-/.]\d|\d.*[-/. A-Za-z]\d{4}")
+    candidates = matches(
+        texts, r"^\d{4}[-/.]\d\d?[-/.]\d|^(\d\d?|[A-Za-z]{3})[-/. A-Za-z].*[-/. A-Za-z]\d{4}"
+    )
     for pattern in (*_CLEAR, _DAY_FIRST if day_first else _MONTH_FIRST):
-        if len(rows := np.flatnonzero(candidates & ~dates.valid)):
+        rows = np.flatnonzero(candidates & ~dates.valid)
+        dates.order_matters = len(rows) > 0
+        if len(rows):
             found = pc.extract_regex(texts.take(rows), f"(?i)^{pattern}{_TIME}$")
             if found.null_count < len(found):
                 _assemble(found.drop_null(), rows[found.is_valid().to_numpy(zero_copy_only=False)], dates)

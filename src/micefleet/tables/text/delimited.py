@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +29,7 @@ from micefleet.tables.text import cells
 from micefleet.tables.text.header import column_names, find_header
 
 PIECE_BYTES = 8_000_000
+_SMALL_BYTES = 200_000
 _HEAD_BYTES = 1_000_000
 _SNIFFING = threading.Lock()
 
@@ -61,29 +63,41 @@ class CsvPiece:
     def cut(self, start: int, stop: int) -> tuple[Piece, int, int]:
         return self, start, stop
 
+    @property
+    def size(self) -> int:
+        return self.end_byte - self.first_byte
+
+    @property
+    def small(self) -> bool:
+        return self.size < _SMALL_BYTES
+
     def read(self, start: int, stop: int, spellings: Spellings, again: bool) -> pa.Table:
         taking = 0 if again else stop - start
-        table = self.settled(frozenset(), taking)
-        if misread := cells.settled_wrongly(table, spellings):
-            table = self.settled(misread, taking)
+        table = self.parsed(frozenset(), taking)
+        if spellings and (misread := cells.settled_wrongly(table, spellings)):
+            table = self.parsed(misread, taking)
         return table.slice(start, stop - start)
 
-    def settled(self, as_text: frozenset[str] = frozenset(), taking: int = 0) -> pa.Table:
-        key = replace(self, rows=0), as_text
-        return CACHE.recall(key, lambda: cells.settle(self._parse(), as_text), taking)
+    def parsed(self, as_text: frozenset[str] = frozenset(), taking: int = 0) -> pa.Table:
+        """Settled, unless the piece is so small that it is better settled along with its neighbours."""
+
+        def load() -> pa.Table:
+            return self._parse() if self.small else cells.settle(self._parse(), as_text)
+
+        return CACHE.recall((replace(self, rows=0), as_text), load, taking)
 
     def _content(self) -> Any:
         file, encoding = self.file, self.dialect.encoding
         if not file.compression and encoding == "utf-8":
             (stream := file.open()).seek(self.first_byte)
-            return stream.read(self.end_byte - self.first_byte)
+            return stream.read(self.size)
         with CACHE.cursor((file, encoding), self.first_byte, lambda: _stream(file, encoding)) as cursor:
             while cursor.position < self.first_byte:
                 skipped = min(PIECE_BYTES, self.first_byte - cursor.position)
                 cursor.stream.read(skipped)
                 cursor.position += skipped
             cursor.position = self.end_byte
-            return cursor.stream.read(self.end_byte - self.first_byte)
+            return cursor.stream.read(self.size)
 
     def _parse(self) -> pa.Table:
         dialect, ragged = self.dialect, []
@@ -104,7 +118,9 @@ class CsvPiece:
                 arrow_csv.ReadOptions(
                     use_threads=False, block_size=len(content) + 1, column_names=dialect.names
                 ),
-                arrow_csv.ParseOptions(delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=judge),
+                arrow_csv.ParseOptions(
+                    delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=judge
+                ),
                 arrow_csv.ConvertOptions(
                     check_utf8=False,
                     column_types=dict.fromkeys(dialect.names, pa.string()),
@@ -115,8 +131,8 @@ class CsvPiece:
             )
         if ragged:
             raise InputError(
-                f"{self.file} has {len(dialect.names)} column names but {ragged[0].actual_columns} cells in the line "
-                f"{ragged[0].text[:80]!r}; correct the line, or set read.separator or read.header_row."
+                f"{self.file} has {len(dialect.names)} column names but {ragged[0].actual_columns} cells in "
+                f"the line {ragged[0].text[:80]!r}; correct it, or set read.separator or read.header_row."
             )
         last = (table.column(-1)[-1].as_py() or "") if table.num_rows else ""
         if re.search("[\r\n]", last) and not content.rstrip().endswith(b'"'):
@@ -138,7 +154,7 @@ def _reading(file: File, encoding: str) -> Iterator[None]:
             yield
         except UnicodeError:
             raise InputError(
-                f"{file} is not in the encoding {encoding}; set read.encoding, for example to cp1252 or utf-16."
+                f"{file} is not {encoding} text; set read.encoding, for example to cp1252 or utf-16."
             ) from None
 
 
@@ -152,7 +168,7 @@ def _stream(file: File, encoding: str) -> Any:
             raise InputError(f"{file} holds {len(members)} files rather than one; unpack it.")
         stream = archive.open(members[0])
     elif file.compression == "xz":
-        stream = lzma.LZMAFile(stream)
+        stream = lzma.LZMAFile(stream)  # noqa: SIM115
     elif file.compression:
         stream = pa.CompressedInputStream(stream, file.compression)
     if encoding == "utf-8":
@@ -171,9 +187,8 @@ def cut_files(reading: Reading, files: list[File]) -> list[CsvPiece]:
             if len(files) > 1 and not head.strip():
                 continue
             # Files that begin alike were written alike.
-            alike = pieces and head.startswith(pieces[-1].dialect.heading)
-            separator = pieces[-1].dialect.separator if alike else reading.separator
-            dialect = _dialect(head, separator, reading.header_row, encoding, str(file))
+            alike = pieces and pieces[-1].size and head.startswith(pieces[-1].dialect.heading)
+            dialect = pieces[-1].dialect if alike else _dialect(head, reading, encoding, str(file))
             spans = _spans(stream, head[len(dialect.heading) :], len(dialect.heading))
             pieces += [CsvPiece(file, dialect, *span) for span in spans]
     return pieces
@@ -200,9 +215,8 @@ def _last_row_end(content: bytes) -> int:
     return end or last
 
 
-def _dialect(
-    head: bytes, separator: str | None, header_row: int | None, encoding: str, where: str
-) -> Dialect:
+def _dialect(head: bytes, reading: Reading, encoding: str, where: str) -> Dialect:
+    header_row = reading.header_row
     lines = head.splitlines(keepends=True)
     lines = lines[: -1 if len(head) == _HEAD_BYTES and len(lines) > 1 else None][: (header_row or 0) + 200]
     texts = [line.decode("utf-8-sig") for line in lines]
@@ -210,7 +224,7 @@ def _dialect(
         raise UnicodeError
     if not "".join(texts).strip():
         raise InputError(f"The table is empty: {where} has no rows; check the input.")
-    separator = separator or _sniff(texts[(header_row or 1) - 1 :] or texts, where)
+    separator = reading.separator or _sniff(texts[(header_row or 1) - 1 :] or texts, where)
     reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
     rows, line_counts = [], []
     for row in reader:
@@ -219,15 +233,16 @@ def _dialect(
     position = find_header(rows, header_row, where)
     header, body = rows[position], "".join(texts[line_counts[position] :])
     width = len(header)
-    if width == 1 and re.search("[,;\t|]", header[0]) and not header_row:
-        raise InputError(f"Cannot tell what separates the cells of {where}; set read.separator.")
+    header_line = texts[line_counts[position] - 1]
+    unquoted = re.sub('"[^"]*"', "", header_line).replace(separator, " ").strip()
+    if not reading.separator and re.search("[,;\t|]" if width == 1 else r";|\S\t\S", unquoted):
+        raise _unknown_separator(where)
     # A separator can trail the header alone, or the data alone.
     for usual, _ in Counter(len(row) for row in rows[position + 1 :] if len(row) > 1).most_common(1):
         if not any(cell.strip() for row in rows[position:] for cell in row[min(usual, width) :]):
             width = usual
     edge = f"(?:^|$|[\r\n{re.escape(separator)}])"
-    header_line = texts[line_counts[position] - 1]
-    quotes_text = header_line.lstrip().startswith('"') or '"NA"' in body
+    quotes_text = (header_line.count('"') >= 2 * len(header) and '"' in body) or '"NA"' in body
     return Dialect(
         encoding,
         separator,
@@ -248,16 +263,20 @@ def _duckdb() -> Any:
 def _sniff(lines: list[str], where: str) -> str:
     import duckdb
 
+    # DuckDB judges by the first line, which must not be a plain title, and wants no quote left open.
+    rows = [
+        line.rstrip("\r\n") + "\n" for line in dropwhile(lambda line: not set(line) & set(",;\t|"), lines)
+    ]
+    sample = "".join(rows[:50] or "a\n").encode()
+    options = "all_varchar=true, quote='\"', escape='\"', comment='', ignore_errors=true, strict_mode=false"
     with TemporaryDirectory() as folder, _SNIFFING:
-        sample = Path(folder, "sample.csv")
-        sample.write_text("\n".join(line.rstrip("\r\n") for line in lines[:50] if line.strip()), "utf-8")
-        path = str(sample).replace("'", "''")
-        options = (
-            "all_varchar=true, quote='\"', escape='\"', comment='', ignore_errors=true, strict_mode=false"
-        )
+        (file := Path(folder, "sample.csv")).write_bytes(sample[: _last_row_end(sample)])
+        path = str(file).replace("'", "''")
         try:
             return _duckdb().execute(f"SELECT Delimiter FROM sniff_csv('{path}', {options})").fetchone()[0]
         except duckdb.Error:
-            raise InputError(
-                f"Cannot tell what separates the cells of {where}; set read.separator."
-            ) from None
+            raise _unknown_separator(where) from None
+
+
+def _unknown_separator(where: str) -> InputError:
+    return InputError(f"Cannot tell what separates the cells of {where}; set read.separator.")

@@ -30,12 +30,12 @@ _WITH_POINT = (
 _WITH_COMMA = (
     _NUMBER.replace("GROUP", ".").replace("POINT", ",").replace(r"|[1-9]\d?(,\d\d)+,\d{3}INDIAN", "")
 )
-_DRESSED = r"^[-(]?[$\x{20ac}\x{a3}\x{a5}] ?-?\d[\d.,]*\)?$|^-?\d[\d.,]*( ?[%$\x{20ac}\x{a3}]| [\pL\x{b0}/]{1,6}\d?)$"
+_WITH_UNIT = r"^[-(]?[$€£¥₹] ?-?\d[\d.,]*\)?$|^-?\d[\d.,]*( ?[%$€£]| [A-Za-zµ°/]{1,6}\d?)$"
 
 
 @dataclass
 class Evidence:
-    """Cells are counted by *class*. A cell is one of empty, mark, number, date and word, and can be others too."""
+    """Cells are counted by *class*: one of empty, mark, number, date and word, and any finer ones."""
 
     counts: Counter[str] = field(default_factory=Counter)
     #: The first row and text of each class.
@@ -45,11 +45,14 @@ class Evidence:
     words: Counter[str] | None = field(default_factory=Counter)
     #: Distinct numbers, up to a few more than `FEW`.
     numbers: set[str] = field(default_factory=set)
+    #: The text of the last cell.
+    last: str = ""
 
     def add(self, later: "Evidence", offset: int) -> None:
         """`offset` is the table's row number of the first row of `later`."""
         self.counts.update(later.counts)
         self.marks.update(later.marks)
+        self.last = later.last if later.counts.total() else self.last
         self.first = {name: (row + offset, text) for name, (row, text) in later.first.items()} | self.first
         if self.words is not None and later.words is not None:
             self.words.update(later.words)
@@ -97,7 +100,9 @@ def _of_plain(array: pa.Array, marks: dict[str, int]) -> Evidence:
 def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Evidence:
     texts, positions = trimmed(array.dictionary), array.indices.fill_null(len(array.dictionary)).to_numpy()
     counts = np.bincount(positions, minlength=len(texts) + 1)[:-1]
-    evidence = Evidence(Counter(empty=array.null_count))
+    evidence = Evidence(
+        Counter(empty=array.null_count), last="".join(array[-1:].drop_null().to_pylist()).strip()
+    )
 
     def among(listed: list[str]) -> np.ndarray:
         return pc.is_in(texts, pa.array(listed, pa.string())).to_numpy(zero_copy_only=False)
@@ -131,7 +136,8 @@ def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | Non
 
 def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]:
     by_point, by_comma = matches(texts, _WITH_POINT), matches(texts, _WITH_COMMA)
-    by_day, by_month = parse_dates(texts, True, date_format), parse_dates(texts, False, date_format)
+    by_day = parse_dates(texts, True, date_format)
+    by_month = parse_dates(texts, False, date_format) if by_day.order_matters else by_day
     date = by_day.valid | by_month.valid
     number = (by_point | by_comma) & ~date
     classes = {"number": number, "date": date}
@@ -165,6 +171,6 @@ def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]
     if (word := ~(number | date)).any():
         classes |= {
             "short_year": word & matches(texts, SHORT_YEAR),
-            "dressed": word & matches(texts, _DRESSED),
+            "with_unit": word & matches(texts, _WITH_UNIT),
         }
     return classes

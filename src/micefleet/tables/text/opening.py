@@ -1,25 +1,27 @@
 """CSV files and workbooks as a source, after one pass that counts rows and gathers evidence."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, islice
 
 import pyarrow as pa
 
 from micefleet.errors import InputError
 from micefleet.settings import Settings
+from micefleet.tables import arrays
 from micefleet.tables.files import File
 from micefleet.tables.source import HeldPiece, Piece, Source
 from micefleet.tables.text import cells
-from micefleet.tables.text.delimited import PIECE_BYTES, CsvPiece, cut_files
+from micefleet.tables.text.delimited import CsvPiece, cut_files
 from micefleet.tables.text.evidence import Evidence, gather
 from micefleet.tables.text.header import UNNAMED
 from micefleet.tables.text.spelling import spell
 from micefleet.tables.text.workbooks import read_sheet
 from micefleet.tasks import Mapper
 
-Surveyed = tuple[Piece, dict[str, Evidence]]
+Surveyed = tuple[Sequence[Piece], dict[str, Evidence]]
 _FILES_PER_TASK = 64
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -29,17 +31,18 @@ def open_text(name: str, files: list[File], format_name: str, settings: Settings
         surveyed: Iterator[Surveyed] = (_survey_sheet(file, settings) for file in files)
     else:
         batches = [files[first : first + _FILES_PER_TASK] for first in range(0, len(files), _FILES_PER_TASK)]
-        uncounted = [piece for found in mapper(partial(cut_files, settings.read), batches) for piece in found]
-        surveyed = (
-            each for found in mapper(partial(_survey_csv, settings), _tasks(uncounted)) for each in found
+        cut = mapper(partial(cut_files, settings.read), batches)
+        surveyed = mapper(
+            partial(_survey_csv, settings), _tasks([p for found in cut for p in found if p.size])
         )
-    pieces, rows = [], 0
+    pieces: list[Piece] = []
     evidence: dict[str, Evidence] = defaultdict(Evidence)
-    for piece, found in surveyed:
+    rows = 0
+    for counted, found in surveyed:
         for column, seen in found.items():
             evidence[column].add(seen, rows)
-        pieces.append(piece)
-        rows += piece.rows
+        pieces += counted
+        rows += sum(piece.rows for piece in counted)
     names = [
         column
         for column, seen in evidence.items()
@@ -49,35 +52,30 @@ def open_text(name: str, files: list[File], format_name: str, settings: Settings
     source = Source(name, pieces, pa.schema([(column, pa.string()) for column in names]))
     source.spell = partial(spell, dict(evidence), semicolons)
     if rows and names:
-        _refuse_totals(source, evidence[names[0]])
+        _refuse_totals(name, evidence[names[0]])
     return source
 
 
 def _tasks(pieces: list[CsvPiece]) -> Iterator[list[CsvPiece]]:
-    task, size = [], 0
-    for number, piece in enumerate(pieces, 1):
-        task.append(piece)
-        size += piece.end_byte - piece.first_byte
-        if size >= PIECE_BYTES // 2 or len(task) == _FILES_PER_TASK or number == len(pieces):
+    """A large piece by itself, or small ones with the same columns."""
+    for (small, *_), run in groupby(pieces, lambda p: (p.small, p.dialect.names, [*p.file.partition])):
+        while task := list(islice(run, _FILES_PER_TASK if small else 1)):
             yield task
-            task, size = [], 0
 
 
-def _survey_csv(settings: Settings, pieces: list[CsvPiece]) -> list[Surveyed]:
-    tables = [(piece, piece.settled()) for piece in pieces if piece.end_byte > piece.first_byte]
-    return [(replace(piece, rows=table.num_rows), gather(table, settings)) for piece, table in tables]
+def _survey_csv(settings: Settings, pieces: list[CsvPiece]) -> Surveyed:
+    tables = [piece.parsed() for piece in pieces]
+    counted = [replace(piece, rows=table.num_rows) for piece, table in zip(pieces, tables, strict=True)]
+    settled = cells.settle(arrays.stack(tables)) if pieces[0].small else tables[0]
+    return counted, gather(settled, settings)
 
 
 def _survey_sheet(file: File, settings: Settings) -> Surveyed:
     table = read_sheet(file, settings.read)
-    return HeldPiece(table, file.key), gather(cells.settle(table), settings)
+    return [HeldPiece(table, file.key)], gather(cells.settle(table), settings)
 
 
-def _refuse_totals(source: Source, first_column: Evidence) -> None:
-    piece, start, stop = source.part(source.rows - 1, source.rows).cuts[0]
-    table, name = piece.read(start, stop, {}, True), source.layout.names[0]
-    label = str(table[name].cast(pa.string())[0].as_py()).strip() if name in table.column_names else ""
-    if label.lower().rstrip(":") in _TOTALS and (first_column.words or {}).get(label, 1) == 1:
-        raise InputError(
-            f"The last row of {source.name} is labelled {label!r}, like a row of totals; delete it."
-        )
+def _refuse_totals(name: str, first_column: Evidence) -> None:
+    label = first_column.last
+    if label.lower().rstrip(":") in _TOTALS and (first_column.words or Counter())[label] <= 1:
+        raise InputError(f"The last row of {name} is labelled {label!r}, like a row of totals; delete it.")

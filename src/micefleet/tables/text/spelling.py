@@ -85,9 +85,9 @@ class _Judge:
                 f"Column {name!r} has dates with no century, such as {self._cite(seen, 'short_year')}; "
                 "set read.date_format, for example to %d/%m/%y."
             )
-        if 2 * counts["dressed"] > counts["word"] + counts["number"] and kinds_of_words > FEW:
+        if 2 * counts["with_unit"] > counts["word"] + counts["number"] and kinds_of_words > FEW:
             raise InputError(
-                f"Column {name!r} has units in its cells, such as {self._cite(seen, 'dressed')}; "
+                f"Column {name!r} has units in its cells, such as {self._cite(seen, 'with_unit')}; "
                 "remove them, or set the column's kind to nominal or id."
             )
         usual, other = ("date", "number") if counts["date"] > counts["number"] else ("number", "date")
@@ -111,8 +111,8 @@ class _Judge:
         """Whether the column follows the convention `one` rather than `other`; None if nothing tells."""
         if seen.counts[one] and seen.counts[other]:
             raise InputError(
-                f"Column {name!r} mixes two spellings, {self._cite(seen, one)} and {self._cite(seen, other)}; "
-                "use one throughout."
+                f"Column {name!r} mixes two spellings, {self._cite(seen, one)} and "
+                f"{self._cite(seen, other)}; use one throughout."
             )
         if given is not None and seen.counts[against := other if given else one]:
             raise InputError(
@@ -125,7 +125,9 @@ class _Judge:
 
     def _numbers(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
         counts, given = seen.counts, self.settings.read.decimal
-        point = self._settle(name, seen, "point", "comma", given and given == ".", "read.decimal")  # type: ignore[arg-type]
+        point = self._settle(
+            name, seen, "point", "comma", None if given is None else given == ".", "read.decimal"
+        )
         if point is None and trained.get("settled"):
             point = trained["decimal"] == "."
         unclear = "either_comma" if counts["either_comma"] else "either_point"
@@ -148,7 +150,7 @@ class _Judge:
             day_first = trained.get("day_first")
         if day_first is None and seen.counts["either_order"]:
             raise InputError(
-                f"Column {name!r} has the date {self._cite(seen, 'either_order')}, which is ambiguous: the day or "
+                f"Column {name!r} has {self._cite(seen, 'either_order')}, which is ambiguous: the day or "
                 "the month may come first; set read.day_first to true or false."
             )
         zoned = self._settle(name, seen, "zoned", "local", None, "")
@@ -172,17 +174,16 @@ class _Judge:
             not options.kind and is_identifier(name, len(words), words.total())
         )
         # A training table's labels, so that a new table's YES is its Yes.
-        known = [*declared, *trained.get("known", ())]
+        known = [*declared, *trained.get("levels", ())]
         labels = {} if identifies and not declared else _one_spelling_each(words, known)
         if declared:
             labels |= _numbers_as_declared(seen.numbers, declared)
-        kept = [] if identifies else sorted({labels.get(word, word) for word in words})
-        return {"type": "text", "gaps": gaps, "labels": labels, "known": kept}
+        return {"type": "text", "gaps": gaps, "labels": labels}
 
     def _is_gap(
         self, name: str, mark: str, seen: Evidence, options: ColumnSettings, trained: Spelling
     ) -> bool:
-        if mark in trained.get("known", ()):
+        if mark in trained.get("levels", ()):
             return False
         if mark in MACHINE_MARKS or mark in trained.get("gaps", ()):
             return True
