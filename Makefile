@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint deploy/constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint deploy/constraints.txt
 # Tests in one file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -34,8 +34,10 @@ $(BIN)/python:
 
 .venv/base: pyproject.toml deploy/constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/development: pyproject.toml deploy/constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[test,lint]'
+	$(BIN)/python -m compileall -q src
 	touch $@ .venv/base

@@ -1,0 +1,48 @@
+"""The docs' examples run, their links resolve, and the reference names every setting and limit."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from micefleet import limits
+from micefleet.settings import Cluster, ColumnSettings, Settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for number, example in enumerate(examples(page), 1):
+        exec(compile(example, f"{page.name}, example {number}", "exec"), names)
+    assert len(names) > 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_reference_is_complete():
+    page = (ROOT / "docs/settings.md").read_text()
+    keys = [key for model in (Settings, ColumnSettings, Cluster) for key in model.model_fields]
+    assert [key for key in keys if f"| `{key}` |" not in page] == []
+    assert [
+        name
+        for name, limit in vars(limits).items()
+        if name.startswith("MAX") and f"| {limit:,} |" not in page
+    ] == []
