@@ -8,6 +8,7 @@ from micefleet.version import __version__
 
 if TYPE_CHECKING:
     from micefleet.api import impute, open
+    from micefleet.evaluation import evaluate, sensitivity
     from micefleet.inference.rubin import PoolingWarning, pool_estimates
     from micefleet.run import Run
 
@@ -17,15 +18,19 @@ __all__ = [
     "Run",
     "StoreError",
     "__version__",
+    "evaluate",
     "impute",
     "open",
     "pool_estimates",
+    "sensitivity",
 ]
 
 # Loaded on first use, so that `import micefleet` and `micefleet --help` stay instant.
 _HOMES = {
     "impute": "api",
     "open": "api",
+    "evaluate": "evaluation",
+    "sensitivity": "evaluation",
     "Run": "run",
     "PoolingWarning": "inference.rubin",
     "pool_estimates": "inference.rubin",

@@ -4,7 +4,7 @@
 *Working* values are float64, NaN in gaps: level codes, numbers less `origin`, and times in seconds.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -112,7 +112,9 @@ class Schema:
         return self.columns[self.positions[name]]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        names = [each.name for each in fields(Column)]
+        columns = [{name: getattr(column, name) for name in names} for column in self.columns]
+        return {"columns": columns, "rows": self.rows, "original": self.original}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":

@@ -9,7 +9,7 @@ from typing import Any
 
 from micefleet.cluster.chains import arrive, hosts_for
 from micefleet.cluster.placement import PlacedBlocks
-from micefleet.cluster.residence import Job, Stopped
+from micefleet.cluster.residence import Job, Redealt, Residence
 from micefleet.cluster.threads import in_order
 from micefleet.cluster.workers import Workers
 from micefleet.errors import StoreError
@@ -35,7 +35,16 @@ class _Visit:
 
     def __call__(self) -> Any:
         residence, worker = arrive(self.job)
-        blocks, start = PlacedBlocks(hosts_for(residence, worker), residence.geometry.blocks), None
+        with residence.occupied():
+            while True:
+                with suppress(Redealt):
+                    return self._attempt(residence, worker)
+
+    def _attempt(self, residence: Residence, worker: Any) -> Any:
+        blocks, start = (
+            PlacedBlocks(hosts_for(residence, worker), residence.geometry.blocks, self.chain),
+            None,
+        )
         if self.restored is not None:
             checkpoint = Checkpoint(self.job.store, residence.geometry, self.chain, self.restored)
             start = checkpoint, checkpoint.record()["parts"]
@@ -43,8 +52,7 @@ class _Visit:
             blocks.open(start)
             return self.task(Chain(residence.plan, self.chain, blocks), blocks)
         finally:
-            with suppress(Stopped):
-                blocks.close()
+            blocks.close()
 
 
 def revisit(

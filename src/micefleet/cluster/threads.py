@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +74,12 @@ class ThreadWorkers:
         self.threads = machine_cores()
 
     def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
-        if isinstance(items, Sequence) and len(items) == 1:
-            yield function(items[0])
+        items = iter(items)
+        if len(first := list(islice(items, 2))) < 2:
+            yield from map(function, first)
             return
+        items = chain(iter(first), items)
+        del first
         with ThreadPoolExecutor(self.threads, "micefleet") as pool:
             yield from in_order(lambda item: pool.submit(function, item), items, 2 * self.threads)
 

@@ -25,7 +25,6 @@ from micefleet.settings.reading import Reading
 from micefleet.store import layout
 from micefleet.store.completed import CompletedTables
 from micefleet.store.layout import Identity
-from micefleet.store.lease import Lease
 from micefleet.store.observed import ObservedCells, read_carried
 from micefleet.tables import conform
 from micefleet.tables.identities import id_texts, row_identities
@@ -71,10 +70,10 @@ def apply(
     with writable(out) as lease:
         workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
         if overwrite and layout.is_claimed(out):
-            layout.erase(out)
+            layout.erase(lease.store)
         elif Identity.find(out) != known:
             raise InputError(f"Another run has just written to {out}; run again to compare with it.")
-        identity.save(out)
+        identity.save(lease.store)
         prepared = ingestion.take_in(lease)
         outcome = {
             "m": m,
@@ -90,9 +89,9 @@ def apply(
         prepared = replace(
             prepared, margins=margins, findings={"selected": models.findings.get("selected", {})}
         )
-        prepared.save(out)
-        tables = completed_tables(out, identity, prepared, m)
-        write = partial(_fill_stripe, lease, models, tables)
+        prepared.save(lease.store)
+        tables = completed_tables(lease.store, identity, prepared, m)
+        write = partial(_fill_stripe, models, tables)
         publish(lease, identity, prepared, outcome, None, write, {}, workers, progress)
 
 
@@ -166,8 +165,7 @@ def _widened(own: Margin, trained: Margin) -> Margin:
     return replace(own if len(own.support) > 1 else trained, missing=own.missing, counts=counts)
 
 
-def _fill_stripe(lease: Lease, models: Models, tables: CompletedTables, number: int) -> dict[str, int]:
-    lease.check()
+def _fill_stripe(models: Models, tables: CompletedTables, number: int) -> dict[str, int]:
     values = ObservedCells(tables.store, tables.schema, tables.geometry).working(number)
     values = {column.name: values[column.name] for column in models.plan.schema.modelled}
     gaps = {name: np.isnan(values[name]) for name in tables.masks}
@@ -180,11 +178,11 @@ def _fill_stripe(lease: Lease, models: Models, tables: CompletedTables, number: 
     identities = row_identities(start, stop - start, ids, values.values()).take(rows)
     new = NewRows(plan, identities, {name: cells.take(rows) for name, cells in (values | coded).items()})
     wanted = {name: mask.take(rows) for name, mask in gaps.items()}
-    chains = [
+    chains: list[Any] = [
         (_Filling(chain, FrozenChain(plan, chain, saved), new, wanted), [])
         for chain, saved in enumerate(models.chains)
     ]
-    return tables.write_stripe(chains, True, number)  # type: ignore[arg-type]
+    return tables.write_stripe(chains, True, number)
 
 
 def _without_unseen(

@@ -137,7 +137,9 @@ class NewRows:
         self.identities, self.values = identities, values
         empty = {name: np.isnan(cells) for name, cells in values.items()}
         self.gaps = {name: np.flatnonzero(mask) for name, mask in empty.items() if mask.any()}
-        self.step_gaps = np.array([empty[name] for name in plan.steps], bool).reshape(-1, len(identities))
+        self.step_gaps = np.array([empty[name] for name in plan.steps], bool).reshape(
+            len(plan.steps), len(identities)
+        )
 
     def observed(self, rows: np.ndarray) -> Observed:
         values = {name: cells.take(rows) for name, cells in self.values.items()}

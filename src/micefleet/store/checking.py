@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,9 +30,8 @@ def unequal(left: Any, right: Any) -> np.ndarray:
     return np.flatnonzero((left != right) & ((left == left) | (right == right)))
 
 
-class ReadOnly(Location):
-    def put(self, key: str, content: Any) -> None:
-        raise StoreError(f"{self.url}/{key} is only being checked, and cannot be written.")
+def _refuse_to_write() -> None:
+    raise StoreError("A store that is being checked cannot be written.")
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,8 @@ def check_stripe(
 ) -> list[str]:
     """Go through the motions of writing a stripe, from the observed cells and these chains' checkpoints."""
     given = {name: getattr(tables, name) for name in tables.__dataclass_fields__}
-    compared = _ComparedTables(**given | {"store": ReadOnly(tables.store.url, tables.store.memory)})
+    given["store"] = replace(tables.store, guard=_refuse_to_write)
+    compared = _ComparedTables(**given)
     remaining, shared = list(chains), True
     start, stop = tables.geometry.span(number)
     while True:
