@@ -1,7 +1,7 @@
 """Filling new rows from a run's models."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from micefleet.cluster.threads import ThreadWorkers
 from micefleet.locations import Location
 from micefleet.pipeline.models import Models
 from micefleet.run.stored import StoredRun
+from micefleet.schema import Schema
 from micefleet.settings import Cluster, validate
 from micefleet.settings.reading import Reading
 from micefleet.tasks import Progress
@@ -28,6 +29,7 @@ class Applying:
         *,
         overwrite: bool = False,
         progress: Progress | None = None,
+        check: Callable[[Schema], None] | None = None,
         read: Mapping[str, Any] | None = None,
     ) -> Self:
         """Fill the gaps of new rows `m` times from this run's models, with no refit.
@@ -44,6 +46,8 @@ class Applying:
             Delete any run at `out` first.
         progress
             Called with a stage's name, the units done and the units in all.
+        check
+            Called with the new table's schema before anything is written. It may raise.
         read
             How to read the new table's files, if not as the training table's were read.
 
@@ -57,7 +61,13 @@ class Applying:
         """
         reading, client = None if read is None else validate(Reading, read), self._stored.client
         fill = partial(
-            pipeline.apply, new_table, self._models, overwrite=overwrite, progress=progress, read=reading
+            pipeline.apply,
+            new_table,
+            self._models,
+            overwrite=overwrite,
+            progress=progress,
+            check=check,
+            read=reading,
         )
         if out is None:
             fill(store := Location.in_memory(), ThreadWorkers())
