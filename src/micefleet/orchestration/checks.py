@@ -12,7 +12,7 @@ from pyarrow import types
 from micefleet.errors import InputError
 from micefleet.schema import Schema
 from micefleet.settings import Settings
-from micefleet.settings.job import Action, Checks, Contract, MissingInformation, MissingRateJump
+from micefleet.settings.job import Action, Contract, Job, MissingInformation, MissingRateJump
 from micefleet.tables.arrays import plain_type
 from micefleet.tables.stripes import saved_layout
 
@@ -79,7 +79,8 @@ def check_levels(settings: Settings, schema: Schema) -> None:
         declared = settings.column(column.name).levels
         if declared and len(column.levels) > len(declared):
             raise ContractBroken(
-                f"Column {column.name!r} has a value that is not among its declared levels; fix the input, or add it."
+                f"Column {column.name!r} has a value that is not among its declared levels; "
+                "fix the input, or declare it."
             )
 
 
@@ -88,17 +89,23 @@ def missing_rates(schema: Schema) -> dict[str, float]:
 
 
 def judge(
-    checks: Checks,
+    job: Job,
     diagnostics: Any,
     pooled: Mapping[str, Sequence[Mapping[str, Any]]],
     rates: Mapping[str, float],
     earlier_rates: Sequence[Mapping[str, float]],
 ) -> list[Gate]:
     """The outcome of every gate that is not off."""
-    signs = dict.fromkeys(f"{finding.code} in {finding.column!r}" for finding in diagnostics.findings)
-    agreed = "the chains have converged" if diagnostics.converged else "the chains have not converged"
+    checks = job.checks
+    signs = dict.fromkeys(
+        each.code if each.column is None else f"{each.code} in {each.column!r}"
+        for each in diagnostics.findings
+    )
+    # With fixed sweeps a false alarm cannot be cleared by sweeping on, and would cost a night.
+    on_drift = checks.convergence or ("fail" if job.sweeps == "auto" else "warn")
+    agreed = f"the chains are {'' if diagnostics.converged else 'not '}shown to have converged"
     gates = [
-        Gate("convergence", checks.convergence, bool(diagnostics.converged), agreed),
+        Gate("convergence", on_drift, diagnostics.converged, agreed),
         Gate("findings", checks.findings, not signs, _listed(signs) or "none"),
         _missing_information(checks.missing_information, pooled),
         _missing_rate_jump(checks.missing_rate_jump, rates, earlier_rates),

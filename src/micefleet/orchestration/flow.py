@@ -60,8 +60,8 @@ def run_night(night: Night) -> None:
     retries = {"retries": job.retries.times, "retry_delay_seconds": job.retries.delay_seconds}
     try:
         if job.wait:
-            _task("wait-for-input")(night.wait_for_input)
-        _task("night", retry_condition_fn=_may_pass, **retries)(partial(_attempt, night))
+            _task("wait-for-input")(_Step(night.wait_for_input))
+        _task("night", retry_condition_fn=_may_pass, **retries)(_Step(_attempt, night))
     except Exception as error:
         alert(*alerts.explain(error, [night.input, night.out.url]))
         raise
@@ -73,21 +73,21 @@ def run_night(night: Night) -> None:
 def _attempt(night: Night) -> None:
     """Each try connects afresh, since the fault before it may have been a lost scheduler."""
     with night.alone() as lease, connect(on_dask(night.job.cluster)) as workers:
-        _task("impute")(partial(_impute, night, workers))
+        _task("impute")(_Step(_impute, night, workers))
         if night.is_current():
             night.log(f"{night.out} is already published")
             return
         run, fitted = Run(night.out, workers.client), Run(night.fitted, workers.client)
-        _task("pool")(partial(night.pool, run))
-        _task("report")(partial(night.report, fitted))
+        _task("pool")(_Step(night.pool, run))
+        _task("report")(_Step(night.report, fitted))
         try:
-            _task("check")(partial(night.judge, run, fitted))
+            _task("check")(_Step(night.judge, run, fitted))
         finally:
             artifacts.show_results(night)
         if night.job.exports:
-            _task("export")(partial(night.export, run))
+            _task("export")(_Step(night.export, run))
         lease.check()
-        _task("publish")(partial(night.publish, run))
+        _task("publish")(_Step(night.publish, run))
 
 
 def on_dask(cluster: Cluster) -> Cluster:
@@ -119,6 +119,13 @@ def _chain_tasks(workers: Workers) -> Iterator[SubmitChain]:
             return PrefectDaskFuture(future.task_run_id, future)
 
         yield submit
+
+
+class _Step(partial[Any]):
+    """Prefect sends a task's parameters along with its subtasks. These hold connections, and stay here."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("a step of the flow",)
 
 
 def _call(work: Callable[[], Any]) -> Any:

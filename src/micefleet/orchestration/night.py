@@ -64,7 +64,7 @@ class Night:
         self.fitted = self.out
         self.ledger = Ledger(job.name, str(job.output))
         self.pooled: dict[str, list[dict[str, Any]]] = {}
-        self.findings: list[dict[str, str]] = []
+        self.findings: list[dict[str, Any]] = []
         self.gates: list[checks.Gate] = []
 
     def wait_for_input(self) -> None:
@@ -159,7 +159,7 @@ class Night:
         diagnostics, rates = fitted.diagnostics(), checks.missing_rates(run.schema)
         earlier = self.ledger.before(self.date, self.job.checks.missing_rate_jump.nights)
         self.gates = checks.judge(
-            self.job.checks, diagnostics, self.pooled, rates, [night["missing_rates"] for night in earlier]
+            self.job, diagnostics, self.pooled, rates, [night["missing_rates"] for night in earlier]
         )
         self.findings = [
             {"column": f.column, "code": f.code, "message": f.message} for f in diagnostics.findings

@@ -151,8 +151,8 @@ class MissingRateJump(_Gate):
 class Checks(Model):
     """Quality gates between a finished run and its publication."""
 
-    convergence: Action = "fail"
-    """What to do if the chains have not converged."""
+    convergence: Action | None = None
+    """What to do if the chains have not converged. By default fail, or warn if `sweeps` is a number."""
     findings: Action = "warn"
     """What to do if the diagnostics find warning signs."""
     missing_information: MissingInformation = Field(default_factory=MissingInformation)

@@ -6,7 +6,7 @@ import pytest
 from micefleet.demo import clinic_table
 from micefleet.orchestration.checks import ContractBroken, breaches, check_contract, column_types, judge
 from micefleet.settings import Settings
-from micefleet.settings.job import Checks, Contract
+from micefleet.settings.job import Checks, Contract, Job
 from micefleet.tables import open_source, profile
 
 TABLE = clinic_table(200)
@@ -74,18 +74,19 @@ def test_each_gate_fails_warns_or_is_off():
         SimpleNamespace(converged=False, findings=[finding] * 2),
         {"main": [{"fmi": 0.1}, {"fmi": 0.8}]},
     )
-    gates = judge(Checks(), *evidence, {"bmi": 0.5}, [{"bmi": 0.1}])
-    assert breaches(gates, "fail") == "convergence (the chains have not converged)"
+    gates = judge(Job(), *evidence, {"bmi": 0.5}, [{"bmi": 0.1}])
+    assert breaches(gates, "fail") == "convergence (the chains are not shown to have converged)"
+    assert breaches(judge(Job(sweeps=5), *evidence, {}, []), "fail") == ""
     assert breaches(gates, "warn") == (
         "findings (sparse_levels in 'pain'); missing_information (0.80 in 'main', above 0.7); "
         "missing_rate_jump ('bmi' is 50.0% missing against 10.0% to 10.0% before)"
     )
-    assert judge(Checks(**dict.fromkeys(Checks.model_fields, "off")), *evidence, {}, []) == []
+    assert judge(Job(checks=dict.fromkeys(Checks.model_fields, "off")), *evidence, {}, []) == []
 
 
 @pytest.mark.parametrize(
     ("rate", "passed"), [(0.09, False), (0.1, True), (0.25, True), (0.4, True), (0.41, False)]
 )
 def test_a_jump_is_measured_from_the_range_of_earlier_nights(rate, passed):
-    gates = judge(Checks(), CLEAN, {}, {"bmi": rate, "new": 0.9}, [{"bmi": 0.2}, {"bmi": 0.3}, {}])
+    gates = judge(Job(), CLEAN, {}, {"bmi": rate, "new": 0.9}, [{"bmi": 0.2}, {"bmi": 0.3}, {}])
     assert [gate.passed for gate in gates] == [True, True, True, passed]
