@@ -161,7 +161,8 @@ class Location:
     def _resolve(self, key: str) -> tuple[Any, str]:
         if self.is_local:
             anchor = Path(self.url).anchor
-            store, prefix = _disk(anchor), self.url.removeprefix(anchor)
+            store: Any = _disk(anchor)
+            prefix = self.url.removeprefix(anchor)
         else:
             scheme, rest = self.url.split("://", 1)
             bucket, _, prefix = rest.partition("/")

@@ -13,10 +13,10 @@ from uuid import uuid4
 
 import dask
 import psutil
-from distributed import Client, KilledWorker, Worker
+from distributed import Client, KilledWorker, Worker, get_worker
 
 from micefleet.cluster.chains import topic
-from micefleet.cluster.local import local_cluster
+from micefleet.cluster.local import local_cluster, silenced
 from micefleet.cluster.residence import STOPPING_SECONDS, BlocksLost, Job, Stopped, release
 from micefleet.cluster.scratch import make_room
 from micefleet.cluster.threads import in_order, machine_memory
@@ -30,6 +30,8 @@ from micefleet.tasks import Pending, Result
 from micefleet.version import __version__
 
 _WORKER_WAIT_SECONDS = 600
+# About the most that a task takes to decode and deal a stripe.
+_TASK_BYTES = 300_000_000
 _LOST = "The Dask scheduler was lost; run again to resume."
 # Stripes of a table in the client's memory have no other way to the workers.
 _LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1TB"}
@@ -57,6 +59,13 @@ async def _halt(keys: Sequence[str], token: str | None, dask_worker: Worker) -> 
     make_room()
 
 
+def _with_room(function: Callable[[Any], Result], item: Any) -> Result:
+    limit = get_worker().memory_manager.memory_limit
+    if limit and limit - psutil.Process().memory_info().rss < max(limit / 2, _TASK_BYTES):
+        make_room()
+    return function(item)
+
+
 def _unseen(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not Path(path).exists()]
 
@@ -76,7 +85,7 @@ class DaskWorkers:
         with self._cluster_errors():
             ahead = 2 * max(sum(self.client.nthreads().values()), 1)
             yield from in_order(
-                lambda item: self._submit(function, item, name=name), items, ahead, self._stop
+                lambda item: self._submit(_with_room, function, item, name=name), items, ahead, self._stop
             )
 
     def _stop(self, futures: Sequence[Any], token: str | None = None) -> None:
@@ -174,7 +183,7 @@ def dask_client(cluster: Cluster, cores: int) -> Iterator[Client]:
             raise StoreError(
                 f"Cannot reach the Dask scheduler at {cluster.scheduler}: {without_secrets(str(error))}"
             ) from None
-        with client:
+        with silenced(), client:
             yield client
         return
     count = cluster.workers or cores

@@ -30,6 +30,7 @@ def local_cluster(workers: int, memory_bytes: int) -> Iterator[LocalCluster]:
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(_SETTINGS | {key: environment}))
         stack.enter_context(_script_hidden())
+        stack.enter_context(silenced())
         # Dask passes these to its workers by setting them here.
         for name in {*environment, "PYTHONHASHSEED"} - set(os.environ):
             stack.callback(os.environ.pop, name, None)
@@ -48,6 +49,19 @@ def local_cluster(workers: int, memory_bytes: int) -> Iterator[LocalCluster]:
                 )
             )
         yield cluster
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Dask logs tracebacks for the losses that the pipeline recovers from, or reports in its own words."""
+    levels = {log: log.level for log in map(logging.getLogger, ["distributed", "distributed.client"])}
+    for log in levels:
+        log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for log, level in levels.items():
+            log.setLevel(level)
 
 
 @contextmanager

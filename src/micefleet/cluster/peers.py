@@ -35,7 +35,7 @@ async def _serve(worker: Worker, share: Sequence[range], message: bytes) -> list
     job, attempt, request, arguments = pickle.loads(message)
     if request == "open":
         (await asyncio.to_thread(settle_in, job, worker.local_directory)).keep_only(share)
-    serve = residence_of(job).serve
+    serve = residence_of(job, worker.local_directory).serve
     if request == "close":
         return [entry for blocks in share for entry in serve(attempt, blocks, request)]
     threads = _threads(worker.state.nthreads)

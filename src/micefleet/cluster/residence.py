@@ -5,6 +5,7 @@ All of it is a cache. The store is the truth, and whatever is lost is read from 
 
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -90,6 +91,10 @@ class Residence:
             self._busy += 1
         try:
             yield
+        except (BlocksLost, Stopped) as error:
+            # Whoever keeps the error would keep the blocks too.
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             with self._change:
                 self._busy -= 1
@@ -182,18 +187,21 @@ class Residence:
         return spaces
 
 
-_residences: dict[str, Residence] = {}
+#: By token and scratch folder, since several Dask workers can share a process.
+_residences: dict[tuple[str, str], Residence] = {}
 _moving_in = threading.Lock()
 
 
 def settle_in(job: Job, scratch_folder: str, known: tuple[Identity, Plan] | None = None) -> Residence:
     """This process's residence for a run. Without `known` it is a worker's, and frees itself if abandoned."""
     with _moving_in:
-        if job.token not in _residences:
+        if (job.token, scratch_folder) not in _residences:
             job.check_lease()
             identity = known[0] if known else Identity.load(job.store)
             plan = known[1] if known else make_plan(identity, Prepared.load(job.store), job.every_column)
-            residence = _residences[job.token] = Residence(job, identity, plan, scratch_folder)
+            residence = _residences[job.token, scratch_folder] = Residence(
+                job, identity, plan, scratch_folder
+            )
             if not known or job.footprint.scratch_bytes:
                 make_room()
             if not known:
@@ -201,17 +209,18 @@ def settle_in(job: Job, scratch_folder: str, known: tuple[Identity, Plan] | None
                 threading.Thread(
                     target=_watch, args=(residence,), name="micefleet-watch", daemon=True
                 ).start()
-        return _residences[job.token]
+        return residence_of(job, scratch_folder)
 
 
-def residence_of(job: Job) -> Residence:
-    if (residence := _residences.get(job.token)) is None:
+def residence_of(job: Job, scratch_folder: str) -> Residence:
+    if (residence := _residences.get((job.token, scratch_folder))) is None:
         raise BlocksLost
     return residence
 
 
 def release(token: str) -> None:
-    if residence := _residences.pop(token, None):
+    leaving = [_residences.pop(key, None) for key in list(_residences) if key[0] == token]
+    for residence in filter(None, leaving):
         residence.stop()
 
 

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -53,11 +54,15 @@ class Scratch:
                 # Reserved now, because a full disk would otherwise kill the process at some later write.
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, size)
-                return mmap.mmap(file.fileno(), size)
+                segment = mmap.mmap(file.fileno(), size)
         except OSError as error:
             raise StoreError(
                 f"Cannot keep blocks in {self._folder}: {error.strerror}; add disk, memory or workers."
             ) from None
+        # Where the file system has them, huge pages make a block's return to memory many times cheaper.
+        with suppress(AttributeError, OSError):
+            segment.madvise(mmap.MADV_HUGEPAGE)
+        return segment
 
     def rest(self) -> None:
         for segment in self._segments:

@@ -45,15 +45,14 @@ def _write_chain(finished: int, checkpoint: Checkpoint) -> tuple[list[Part], dic
 def _write_once(
     tables: CompletedTables,
     version: list[Any],
-    receipts: frozenset[str],
     write: Callable[[int], dict[str, int]],
     number: int,
 ) -> dict[str, int]:
     """`write` a stripe, unless an earlier attempt at the same `version` of the tables left it whole."""
     key = f"{_RECEIPTS}/{number:05}"
     with suppress(DamageError):
-        receipt = load_record(tables.store, key) if key in receipts else None
-        if receipt and receipt["version"] == version and tables.is_whole(number):
+        receipt = load_record(tables.store, key)
+        if receipt["version"] == version and tables.is_whole(number):
             return receipt["gaps_left"]
     left = write(number)
     save_record(tables.store, key, {"version": version, "gaps_left": left})
@@ -79,7 +78,8 @@ def finish(
     )
     tables = completed_tables(store, identity, prepared, m)
     checkpoints = [Checkpoint(store, geometry, chain, outcome["sweeps"]) for chain in range(m)]
-    nodes, chains = {}, []
+    nodes: dict[str, Metadata] = {}
+    chains = []
     for checkpoint, (parts, audit) in zip(
         checkpoints, workers.map(partial(_write_chain, finished), checkpoints), strict=True
     ):
@@ -107,8 +107,7 @@ def publish(
     nodes = {**{path: group() for path in ("", "completed", "masks", "audit")}, **audit}
     gaps: Counter[str] = Counter()
     if receipts := geometry.stripes > 1 and not store.memory:
-        saved = frozenset(entry.key for entry in store.entries(_RECEIPTS))
-        write = partial(_write_once, tables, [m, outcome.get("sweeps")], saved, write)
+        write = partial(_write_once, tables, [m, outcome.get("sweeps")], write)
     progress("Writing", 0, geometry.stripes)
     for done, left in enumerate(workers.map(write, range(geometry.stripes)), 1):
         gaps.update(left)

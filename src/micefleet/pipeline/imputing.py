@@ -1,5 +1,6 @@
 """A whole run: begin it, resume it, add chains to it, or find that it is already done."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from micefleet.locations import Location
 from micefleet.pipeline import preparing
 from micefleet.pipeline.advancing import Fleet, SubmitChain
 from micefleet.pipeline.finishing import finish
-from micefleet.pipeline.ingesting import Ingestion
+from micefleet.pipeline.ingesting import Ingestion, summary_key
 from micefleet.planning.footprint import estimate, readable
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
@@ -84,33 +85,32 @@ def impute(
         earlier = layout.find_manifest(out)
         if known and _is_done(known, earlier, settings, out):
             return
-        prepared, plan = _prepare(ingestion, lease, fresh=not known)
-        prepared_at = time.monotonic()
-        fleet = Fleet(
-            Job(lease.store, lease.token, footprint, lease),
-            identity,
-            plan,
-            settings.m,
-            workers,
-            progress,
-            submit_chain,
-            continue_from,
-        )
-        # A damaged checkpoint may come to light only when its cells are written out.
-        for attempts_left in reversed(range(settings.m + 1)):
-            sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
-            outcome = {
-                "m": settings.m,
-                "sweeps": sweeps,
-                "convergence": asdict(verdict),
-                "placement": footprint.placement,
-                "seconds": {"reading": prepared_at - began, "imputing": time.monotonic() - prepared_at},
-            }
+        job, mended = Job(lease.store, lease.token, footprint, lease), set[str]()
+        while True:
+            prepared, plan = _prepare(ingestion, lease, fresh=not (known or mended))
+            prepared_at = time.monotonic()
+            fleet = Fleet(job, identity, plan, settings.m, workers, progress, submit_chain, continue_from)
             try:
+                sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
+                outcome = {
+                    "m": settings.m,
+                    "sweeps": sweeps,
+                    "convergence": asdict(verdict),
+                    "placement": footprint.placement,
+                    "seconds": {"reading": prepared_at - began, "imputing": time.monotonic() - prepared_at},
+                }
                 return finish(lease, identity, prepared, plan, outcome, earlier, workers, progress)
             except DamageError as error:
-                if not (attempts_left and discard_damaged(lease.store, error)):
+                if str(error) in mended or not _discard(lease.store, error):
                     raise
+                mended.add(str(error))
+
+
+def _discard(store: Location, error: DamageError) -> bool:
+    """Forget a damaged stripe or checkpoint, so that it is made again from the input."""
+    if stripe := re.match(rf"{re.escape(store.url)}/(state/observed|carried)/(\d+)", str(error)):
+        store.delete([summary_key(int(stripe[2]))])
+    return bool(stripe) or discard_damaged(store, error)
 
 
 def _origin(old: Location, out: Location, settings: Settings) -> Identity:

@@ -103,9 +103,12 @@ def _outline(schema: Schema) -> dict[str, Any]:
         column.name: {"position": position} | vars(column) for position, column in enumerate(schema.columns)
     }
     keys = ("position", "kind", "dtype", "missing", "levels", "step", "origin")
+    forms = schema.original.get("frame", {}).get("forms", {})
     return {
         "the number of rows": schema.rows,
+        "the index's start, step and name": schema.original.get("range", [0, 1, None]),
         "columns": {name: {key: each[key] for key in keys} for name, each in columns.items()},
+        "dtypes": {name: form.get("dtype") for name, form in forms.items()},
     }
 
 

@@ -118,7 +118,7 @@ class CompletedTables:
             else:
                 array.write_buffer(self.store, room, number)
         del pieces
-        if shared:
+        if shared and self.has_carried:
             self._write_carried(number)
         left = dict.fromkeys(self.gappy, 0)
         for checkpoint, parts in checkpoints if columns else ():
@@ -135,9 +135,10 @@ class CompletedTables:
         return left
 
     def _write_carried(self, number: int) -> None:
-        if plain := [column for column in self.schema.columns if column.dtype and not column.modelled]:
-            table = read_carried(self.store, number)
-            for column in plain:
+        # Read even if Zarr takes none of it, so that no store is finished with this part damaged.
+        table = read_carried(self.store, number)
+        for column in self.schema.columns:
+            if column.dtype and not column.modelled:
                 cells = table[column.name]
                 values = (
                     cells.to_pylist()

@@ -87,7 +87,7 @@ def hold(store: Location) -> Iterator[Lease]:
         yield lease
     finally:
         stop.set()
-        heart.join(STALE_SECONDS)
+        heart.join(5 * BEAT_SECONDS)
         with suppress(StoreError, InputError):
             if not heart.is_alive():
                 lease.check()

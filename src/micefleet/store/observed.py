@@ -8,6 +8,7 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,12 @@ import pyarrow.parquet as pq
 
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
-from micefleet.sampler.block import Observed, Space, keep
+from micefleet.sampler.block import Memory, Observed, Space, keep
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column, Schema, Stripe
 from micefleet.store.records import damaged, fetch, overlapped, seal, unseal
+
+_LOADING_BYTES = 48 << 20
 
 
 def stripe_key(stripe: int) -> str:
@@ -101,6 +104,19 @@ class ObservedCells:
         self, plan: Plan, blocks: range, spaces: Sequence[Space], check: Callable[[], None]
     ) -> list[Observed]:
         """`check` is called between reads, and may raise to stop the work."""
+        held = sum(isinstance(space, Memory) for space in spaces)
+        # Every stripe touches every block, so those bound for disk are filled a few at a time.
+        few = max(1, _LOADING_BYTES * self.geometry.blocks // (self.geometry.rows * 8 * len(plan.rules)))
+        ends = sorted({0, *range(held, len(blocks), few), len(blocks)})
+        return [
+            observed
+            for first, stop in pairwise(ends)
+            for observed in self._load(plan, blocks[first:stop], spaces[first:stop], check)
+        ]
+
+    def _load(
+        self, plan: Plan, blocks: range, spaces: Sequence[Space], check: Callable[[], None]
+    ) -> list[Observed]:
         geometry, columns = self.geometry, self.schema.modelled
         padded = geometry.rounds * geometry.stripes
         arrays = [
@@ -118,8 +134,6 @@ class ObservedCells:
                 )
                 for own, piece in zip(arrays, values, strict=True):
                     own[place][rounds] = piece
-            for space in set(spaces):
-                space.rest()
         loaded = []
         for block, own, space in zip(blocks, arrays, spaces, strict=True):
             identities = keep(space, geometry.identities(block))

@@ -1,0 +1,32 @@
+"""Tables for tests of whole runs, and exact comparison of their results."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def striped_table(rows=530_000):
+    """Narrow, so quick to impute, yet by default long enough for four stripes."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(rows).round(2)
+    y, flag = (x + rng.standard_normal(rows)).round(2), pd.Categorical(x + rng.logistic(size=rows) > 0)
+    table = pd.DataFrame({"x": x, "y": y, "flag": flag.rename_categories(["no", "yes"])})
+    return table.mask(rng.random(table.shape) < [0, 0.2, 0.1])
+
+
+def assert_same_run(run, expected):
+    """The same tables and audit log, bit for bit, timings aside."""
+    assert (run.m, run.sweeps) == (expected.m, expected.sweeps)
+    for number in range(run.m):
+        pd.testing.assert_frame_equal(run.complete(number), expected.complete(number), check_exact=True)
+    logs = [each.audit(start=True).drop(columns="seconds").map(repr) for each in (run, expected)]
+    assert len(logs[0])
+    pd.testing.assert_frame_equal(*logs)
+    assert run.manifest["gaps_left"] == expected.manifest["gaps_left"]
+
+
+def contents(folder):
+    """The bytes of every file below a folder."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
