@@ -15,6 +15,7 @@ import micefleet
 from benchmarks import measure, peers, tables
 from benchmarks.measure import MICEFLEET, STORE, emptied, seconds, watch
 from benchmarks.report import CORES, WORK, Figure, parser_for, run_parts
+from tests import services
 
 M = 5
 MILLION = 1_000_000
@@ -83,10 +84,7 @@ def results(options):
 
     completed = [pa.Table.from_pandas(run.complete(i)) for i in range(M)]
     alone = timed(lambda: [pq.write_table(each, WORK / "alone.parquet") for each in completed])
-    exports = measure.median_run(
-        lambda: watch([MICEFLEET, "export", STORE, emptied(WORK / "export")]), options.repeats
-    )
-    yield _against_pyarrow("export, whole process", exports.seconds, alone)
+    yield _against_pyarrow("export", timed(lambda: run.export(emptied(WORK / "export"))), alone)
 
     text = WORK / "table.csv"
     pyarrow.csv.write_csv(pq.read_table(table), text)
@@ -98,6 +96,24 @@ def results(options):
 def _against_pyarrow(step, ours, alone):
     ratio = Figure(ours / alone, "x", at_most=1.5)
     return {"step": step, "time": Figure(ours, " s"), "pyarrow alone": Figure(alone, " s"), "ratio": ratio}
+
+
+def routes(options):
+    """One job through each interface, with a Prefect server and an S3 server (moto) on loopback."""
+    table, m, sweeps = mixed(options, 200_000), 4, 10
+    script = f"import sys, micefleet; micefleet.impute(*sys.argv[1:], m={m}, sweeps={sweeps})"
+    usages = {
+        "command line": measure.impute(table, m, sweeps),
+        "Python": watch([sys.executable, "-c", script, table, emptied(STORE)]),
+    }
+    with services.prefect_server() as server:
+        job = measure.job_file(input=table, output=emptied(WORK / "nightly"), m=m, sweeps=sweeps)
+        usages["flow"] = watch([MICEFLEET, "run", job], **server.environment)
+    with services.s3_server("lake") as server:
+        command = [MICEFLEET, "impute", table, "s3://lake/run", "-m", m, "--sweeps", sweeps]
+        usages["command line, to S3"] = watch(command, **server.environment)
+    for name, usage in usages.items():
+        yield {"interface": name, "seconds": usage.seconds, "peak MB": usage.peak_mb}
 
 
 def shapes(options):
@@ -192,7 +208,9 @@ def rules(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (small, start, results, shapes, tenfold, forest, apply, rules)}
+    parts = {
+        part.__name__: part for part in (small, start, results, routes, shapes, tenfold, forest, apply, rules)
+    }
     parser = parser_for(__doc__, parts)
     parser.add_argument("--cases", type=Path, nargs="+", default=[], help=read_case.__doc__)
     run_parts("interfaces", parts, parser)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import WORK
+from tests.services import clean_environment
 
 MICEFLEET = str(Path(sys.executable).with_name("micefleet"))
 STORE = WORK / "run.zarr"
@@ -39,7 +39,7 @@ def watch(command, **environment):
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         main = psutil.Popen(
-            [str(word) for word in command], stdout=log, stderr=log, env=os.environ | environment
+            [str(word) for word in command], stdout=log, stderr=log, env=clean_environment(environment)
         )
         family = [main]
         while True:

@@ -1,6 +1,6 @@
 """Run the validity study, keep its results in results.csv, and rewrite the table in docs/validity.md.
 
-Cells that already have results are skipped, so a stopped study resumes. Fails if micefleet misses a band.
+Finished batches of replicates are kept, so a stopped study resumes. Fails if micefleet misses a band.
 """
 
 import argparse
@@ -9,15 +9,19 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from benchmarks.report import markdown
-from benchmarks.validity.analysis import summarise
+from benchmarks.measure import emptied
+from benchmarks.report import WORK, markdown
+from benchmarks.validity.analysis import fit_all, summarise
 from benchmarks.validity.cells import CELLS, MAR, MCAR, STRONG
 from benchmarks.validity.imputers import with_micefleet, with_peer
 
 RESULTS = Path(__file__).with_name("results.csv")
+FITS = WORK / "fits"
+BATCH = 100
 PAGE = Path(__file__).parents[2] / "docs" / "validity.md"
 COLUMNS = ["cell", "imputer", "round", "estimand", "replicates", "bias", "bias_in_se", "width", "coverage"]
 MECHANISMS = {MCAR: "MCAR", MAR: "MAR", STRONG: "strong MAR"}
@@ -26,20 +30,38 @@ FRESH = 1_000_000
 INTERACTION_CUT = 0.8
 
 
-def read_results(path):
-    return pd.read_csv(path) if path.exists() else pd.DataFrame(columns=COLUMNS)
+def record(new, path):
+    """Replace the rows of one cell and imputer."""
+    if path.exists():
+        old = pd.read_csv(path)
+        new = pd.concat([old[(old.cell != new.cell.iloc[0]) | (old.imputer != new.imputer.iloc[0])], new])
+    new.sort_values(["cell", "imputer"], kind="stable").to_csv(path, index=False, float_format="%.5g")
+
+
+def own_fits(cell, seeds):
+    batches = []
+    for start in range(0, len(seeds), BATCH):
+        batch = seeds[start : start + BATCH]
+        kept = FITS / cell.name / f"{batch.start}-{batch.stop}.npy"
+        if not kept.exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            np.save(kept, fit_all(cell, with_micefleet(cell, batch)))
+        batches.append(np.load(kept))
+    return np.concatenate(batches)
 
 
 def run_cell(cell, options):
-    """The cell's results: a first round and, if micefleet's is outside the band, a second on fresh seeds."""
+    """A first round and, if micefleet's is outside the band, a second on fresh seeds."""
     seeds = range(options.replicates)
     if options.imputer != "micefleet":
         interpreter = options.rscript if options.imputer == "mice" else options.peers
-        return summarise(cell, with_peer(cell, seeds, options.imputer, interpreter)).assign(round=1)
-    rounds = [summarise(cell, with_micefleet(cell, seeds)).assign(round=1)]
+        completed = with_peer(cell, seeds, options.imputer, interpreter)
+        return summarise(cell, fit_all(cell, completed)).assign(round=1)
+    if options.redo:
+        emptied(FITS / cell.name)
+    rounds = [summarise(cell, own_fits(cell, seeds)).assign(round=1)]
     if options.rejudge and not cell.meets_claim(rounds[0]).all():
-        fresh = range(FRESH, FRESH + options.rejudge)
-        rounds.append(summarise(cell, with_micefleet(cell, fresh)).assign(round=2))
+        rounds.append(summarise(cell, own_fits(cell, range(FRESH, FRESH + options.rejudge))).assign(round=2))
     return pd.concat(rounds)
 
 
@@ -104,7 +126,9 @@ def main():
     parser.add_argument(
         "--rejudge", type=int, default=5000, help="fresh replicates for a cell outside its band"
     )
-    parser.add_argument("--redo", action="store_true", help="replace the results that these cells have")
+    parser.add_argument(
+        "--redo", action="store_true", help="forget micefleet's kept batches, as after a change"
+    )
     parser.add_argument("--results", type=Path, default=RESULTS, help="another file; leaves the docs alone")
     parser.add_argument("--rscript", default="Rscript")
     parser.add_argument("--peers", default=sys.executable, help="a Python that has miceforest")
@@ -114,19 +138,15 @@ def main():
             parser.error(f"no cell matches {pattern!r}; the cells are {', '.join(CELLS)}")
 
     threadpool_limits(1)
-    results = read_results(options.results)
     for name, cell in CELLS.items():
-        chosen = any(fnmatch.fnmatch(name, pattern) for pattern in options.cells)
-        old = (results.cell == name) & (results.imputer == options.imputer)
-        done = (results[old & (results["round"] == 1)].replicates >= options.replicates).any()
-        if chosen and takes_part(options.imputer, cell) and (options.redo or not done):
+        if any(fnmatch.fnmatch(name, pattern) for pattern in options.cells) and takes_part(
+            options.imputer, cell
+        ):
             new = run_cell(cell, options).assign(cell=name, imputer=options.imputer)[COLUMNS]
             print(new.to_string(header=False, index=False, float_format="%.3f"), file=sys.stderr)
-            pd.concat([results[~old], new]).infer_objects().to_csv(
-                options.results, index=False, float_format="%.5g"
-            )
-            results = read_results(options.results)
+            record(new, options.results)
 
+    results = pd.read_csv(options.results)
     text = table(results)
     print(text)
     if options.results == RESULTS:

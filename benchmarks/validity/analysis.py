@@ -50,9 +50,13 @@ def _truth(law, rows, estimands):
     return [fit(estimand, columns)[0][0] for estimand in estimands]
 
 
-def summarise(cell, completed):
-    """A row for each estimand. `completed` yields the columns of each replicate, of shape (m, rows)."""
-    fits = np.array([[fit(estimand, columns) for estimand in cell.estimands] for columns in completed])
+def fit_all(cell, completed):
+    """Shape (replicates, estimands, 2, m), from each replicate's columns of shape (m, rows)."""
+    return np.array([[fit(estimand, columns) for estimand in cell.estimands] for columns in completed])
+
+
+def summarise(cell, fits):
+    """A row for each estimand."""
     rows = []
     for i, truth in enumerate(_truth(cell.law, cell.rows, cell.estimands)):
         pooled = micefleet.pool_estimates(fits[:, i, 0].T, fits[:, i, 1].T, df_complete=cell.rows - 1)

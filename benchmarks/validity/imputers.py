@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import micefleet
+from benchmarks.report import WORK
 from benchmarks.validity.cells import M, as_arrays
 
-DRAWS = Path(__file__).parents[1] / "work" / "draws"
+DRAWS = WORK / "draws"
 SCRIPTS = {"mice": "impute.R", "miceforest": "impute_miceforest.py"}
 BATCH = 500
 COUNT_METHODS = ("poisson", "negbin")
