@@ -38,7 +38,7 @@ def ordered_table(case, rows):
 
 
 def order_gap(case, rows, m=20, **settings):
-    """The largest gap between pooled estimates of the ordered and the shuffled table, in Monte Carlo errors."""
+    """The largest gap in pooled estimates from those of the shuffled table, in Monte Carlo errors."""
     table, pooled = ordered_table(case, rows), []
     for seed, each in enumerate([table, table.sample(frac=1, random_state=0)]):
         with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,8 @@
 """Make a run, or open one."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from micefleet import pipeline
 from micefleet.cluster import connect
@@ -19,8 +20,13 @@ PathLike = str | os.PathLike[str]
 def impute(
     table: Any,
     out: PathLike | None = None,
-    *,
+    m: int = 5,
+    sweeps: int | Literal["auto"] = "auto",
+    seed: int = 0,
+    columns: Mapping[Any, Mapping[str, Any]] | None = None,
+    methods: Mapping[str, str] | None = None,
     client: Any = None,
+    *,
     overwrite: bool = False,
     continue_from: PathLike | None = None,
     progress: Progress | None = None,
@@ -35,6 +41,16 @@ def impute(
     out
         Path or URL of the Zarr store. An unfinished run there is resumed, and a finished one is returned
         as it is, or given more chains. With None the run is kept in this process's memory.
+    m
+        The number of completed tables.
+    sweeps
+        Of each chain, or "auto" to run until the chains agree.
+    seed
+        The root of all random draws.
+    columns
+        Settings by column name, such as `kind`, `levels`, `method` and `bounds`.
+    methods
+        The method for a whole kind of column, such as ``{"continuous": "norm"}``.
     client
         A `distributed.Client`. By default the current one, or else this machine's cores.
     overwrite
@@ -44,16 +60,17 @@ def impute(
     progress
         Called with a stage's name, the units done and the units in all.
     **settings
-        `m`, `sweeps`, `seed`, `columns`, `methods` and the other keys of `Settings`.
+        The other keys of `Settings`, such as `analysis`, `read` and `cluster`.
 
     Examples
     --------
     >>> from micefleet.demo import clinic_table
-    >>> run = impute(clinic_table(200, seed=0), m=3, sweeps=5)
+    >>> run = impute(clinic_table(200), m=3, sweeps=5)
     >>> int(run.complete(0).isna().sum().sum())
     0
     """
-    checked = validate(Settings, settings)
+    given = {"m": m, "sweeps": sweeps, "seed": seed, "columns": columns or {}, "methods": methods or {}}
+    checked = validate(Settings, given | settings)
     origin = None if continue_from is None else Location.parse(continue_from)
     if out is None:
         if checked.cluster.scheduler or checked.cluster.workers or checked.cluster.memory_limit:

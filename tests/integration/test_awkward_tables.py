@@ -144,3 +144,19 @@ def test_a_very_wide_table_selects_the_predictors_that_matter():
     predictors = run.audit(column="y").predictors[0]
     assert {"x", "z"} <= set(predictors) and len(predictors) == 40
     assert recovery(run, table, truth) > 0.85 and "selected" in run.summary()
+
+
+def test_an_ordinal_column_that_a_predictor_almost_decides():
+    truth = linear_table(3000)
+    truth["y"] = pd.Categorical((4 * truth.x + truth.z / 9).round(), ordered=True)
+    table = hide(truth.drop(columns="z"))
+    run = micefleet.impute(table)
+    assert not run.audit().fallback.any()
+    assert abs(draws(run, table, "y") - truth.y[table.y.isna()].to_numpy()).mean() < 0.3
+
+
+@pytest.mark.parametrize(
+    "table", [linear_table(50), pd.DataFrame({"x": [np.nan]})], ids=["no gaps", "no values"]
+)
+def test_a_table_with_nothing_to_impute_comes_back_as_it_is(table):
+    pd.testing.assert_frame_equal(micefleet.impute(table).complete(1), table)

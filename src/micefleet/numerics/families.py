@@ -202,7 +202,7 @@ class ProportionalOdds(OrdinalFamily):
         cuts = np.concatenate([[-np.inf], extras, [np.inf]])
         squeeze = 1 / np.expm1(np.minimum(cuts[1:] - cuts[:-1], 700))
         codes, sides, sums = y.astype(np.intp), np.empty((2, len(y)), eta.dtype), np.zeros((3, self.levels))
-        _tails(np.exp(eta[0].clip(-80, 80)), codes, np.exp(np.minimum(cuts, 700)), sides, sums)
+        _tails(_odds(eta[0]), codes, np.exp(np.minimum(cuts, 700)), sides, sums)
         above, below = sides
         counts, as_upper, as_lower = sums[0], sums[1] + sums[0] * squeeze, sums[2] + sums[0] * squeeze
 
@@ -225,6 +225,11 @@ class ProportionalOdds(OrdinalFamily):
             )
 
         return Derivatives((below - above)[None], as_upper[:-1] - as_lower[1:], curvature)
+
+
+def _odds(eta: np.ndarray) -> np.ndarray:
+    """In float32, which is several times faster, unless that would overflow."""
+    return np.exp(eta if np.abs(eta).max(initial=0) < 80 else eta.astype(np.float64).clip(-700, 700))
 
 
 @kernel

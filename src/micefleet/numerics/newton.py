@@ -136,7 +136,8 @@ def maximise(
                 continue
         if not np.isfinite(reach):
             break
-        step *= _LONGEST_STEP / max(reach, _LONGEST_STEP)
+        longest = max(_LONGEST_STEP, np.abs(parameters).max())
+        step *= longest / max(reach, longest)
         while not family.admits(family.split(parameters + step)[1]):
             step /= 2
         parameters, last_size = parameters + step, size
