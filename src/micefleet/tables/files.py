@@ -4,9 +4,10 @@ import glob
 import io
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -40,6 +41,8 @@ class File:
     key: str
     size: int
     version: str
+    #: Keeps one reading's cached pieces from serving the next, since a coarse clock can hide a change.
+    listing: int = field(default_factory=time.monotonic_ns)
 
     def __str__(self) -> str:
         return f"{self.folder.url.rstrip('/')}/{self.key}"
@@ -114,6 +117,9 @@ def find_files(path: str | os.PathLike[str]) -> list[File]:
     if not os.fspath(path):
         raise InputError("The input path is empty; name a file, folder or glob.")
     location = Location.parse(path)
+    if location.is_local and (link := Path(path)).is_symlink() and link.is_file():
+        # The link's own name tells the format.
+        location = Location.parse(link.parent) / link.name
     parent, _, name = location.url.rpartition("/")
     if not parent.endswith(":/") and (entry := _entry(folder := Location(parent or "/"), name)):
         return [File(folder, entry.key, entry.size, entry.version)]

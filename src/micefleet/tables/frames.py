@@ -1,6 +1,7 @@
 """pandas DataFrames to Arrow and back, exactly. A *form* is the JSON note that restores a column's dtype."""
 
 import base64
+import decimal
 from numbers import Real
 from typing import Any
 
@@ -13,9 +14,7 @@ from micefleet.tables import arrays, objects
 from micefleet.tables.source import HeldPiece, Source, check_names, common_layout
 
 Form = dict[str, Any]
-_UNIFORM = (
-    "string bytes floating integer mixed-integer-float decimal boolean datetime date timedelta time empty"
-)
+_UNIFORM = "string bytes floating integer mixed-integer-float decimal boolean empty"
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
@@ -146,13 +145,19 @@ def category_labels(categories: pd.Index) -> pa.Array:
 
 
 def _objects_to_arrow(cells: np.ndarray, name: str, is_column: bool) -> tuple[pa.Array, Form]:
-    gaps = pd.isna(cells)
+    with decimal.localcontext(traps=[]):  # A signalling NaN is a gap like any other.
+        gaps = pd.isna(cells)
     present = cells[~gaps]
     form: Form = {"gap": objects.dumps(cells[gaps][0] if gaps.any() else None)}
     inferred = pd.api.types.infer_dtype(present)
     try:
         array = arrays.single(pa.array(cells, mask=gaps, from_pandas=True))
         if inferred in _UNIFORM.split() and (is_column or inferred != "mixed-integer-float"):
+            return array, form
+        if (
+            inferred in ("date", "datetime", "time", "timedelta")
+            and array.drop_null().to_pylist() == present.tolist()
+        ):
             return array, form
         if all(isinstance(cell, np.ndarray) for cell in present):
             return array, {**form, "ndarrays": True}

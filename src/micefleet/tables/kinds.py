@@ -1,6 +1,7 @@
 """What a column is, judged from its type, its name and its tally."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
@@ -116,6 +117,12 @@ def is_identifier(name: str, distinct: int, observed: int) -> bool:
     return distinct > 0.9 * observed and (observed >= 8 or bool(_ENTITY_NAME.search(words)))
 
 
+def is_free_text(labels: Collection[Label], observed: int) -> bool:
+    """Whether the labels seldom repeat, and run to five words or so."""
+    varied = len(labels) > max(7, 0.2 * observed)
+    return varied and sum(str(label).count(" ") for label in labels) >= 4 * len(labels)
+
+
 def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
@@ -188,13 +195,9 @@ def _natural_order(name: str, labels: list[Any]) -> list[Label]:
 def _why_carried(name: str, tally: Tally) -> str:
     if tally.labels is None:
         return f"it has over {MAX_LEVELS:,} distinct values, like an identifier or free text"
-    distinct = len(tally.labels)
-    if (
-        distinct > max(7, 0.2 * tally.observed)
-        and sum(str(label).count(" ") for label in tally.labels) >= 4 * distinct
-    ):
+    if is_free_text(tally.labels, tally.observed):
         return "it is free text"
-    return IDENTIFIER if is_identifier(name, distinct, tally.observed) else ""
+    return IDENTIFIER if is_identifier(name, len(tally.labels), tally.observed) else ""
 
 
 def _dictionary_order(name: str, dictionaries: list[tuple[Label, ...]], ordered: bool) -> list[Label]:

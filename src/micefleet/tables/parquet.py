@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from micefleet.tables import arrays
 from micefleet.tables.cache import BUDGET_BYTES, CACHE
 from micefleet.tables.files import File, partition_types, with_partition
 from micefleet.tables.source import Piece, Source, Spellings, check_names, common_layout
@@ -17,6 +18,8 @@ from micefleet.tasks import Mapper
 _FILES_PER_TASK = 64
 _SMALL_PIECE_BYTES = 16_000_000
 _WINDOW_BYTES = 64_000_000
+# As nanoseconds, a timestamp from Spark such as 9999-12-31 would wrap round.
+_open = partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class ParquetPiece:
             return with_partition(window, self.file)
 
     def _windows(self, rows: int) -> Iterator[pa.Table]:
-        reader = pq.ParquetFile(self.file.open(), buffer_size=1 << 20, pre_buffer=False)
+        reader = _open(self.file.open(), buffer_size=1 << 20, pre_buffer=False)
         # Batches end early where a dictionary changes.
         held = reader.schema_arrow.empty_table()
         for batch in reader.iter_batches(rows, self.groups, use_threads=False):
@@ -75,7 +78,7 @@ def _footer(file: File) -> pq.FileMetaData:
 
 def _reader(file: File) -> pq.ParquetFile:
     footer = _footer(file) if file.size > _SMALL_PIECE_BYTES else None
-    return pq.ParquetFile(file.open(), metadata=footer, pre_buffer=not file.folder.is_local)
+    return _open(file.open(), metadata=footer, pre_buffer=not file.folder.is_local)
 
 
 def open_parquet(name: str, files: list[File], mapper: Mapper) -> Source:
@@ -101,17 +104,21 @@ def open_parquet(name: str, files: list[File], mapper: Mapper) -> Source:
 
 def adopt_pandas_metadata(source: Source, schemas: list[pa.Schema]) -> None:
     """Take the index and dtypes from what pandas noted when it wrote the table."""
-    noted: Any = next(
-        (schema.metadata[b"pandas"] for schema in schemas if b"pandas" in (schema.metadata or {})), None
-    )
-    partial = {name for name in source.layout.names if any(name not in schema.names for schema in schemas)}
+    described = next((schema for schema in schemas if b"pandas" in (schema.metadata or {})), None)
+    patchy = {name for name in source.layout.names if any(name not in schema.names for schema in schemas)}
     # pandas stores an unnamed index only in those files where it is not a range.
     source.layout = pa.schema(
-        [f for f in source.layout if not (f.name in partial and f.name.startswith("__index_level_"))]
+        [f for f in source.layout if not (f.name in patchy and f.name.startswith("__index_level_"))]
     )
-    if noted is None:
+    if described is None:
         return
-    noted = json.loads(noted)
+    widened = {
+        f.name
+        for f in described
+        if f.name in source.layout.names
+        and arrays.plain_type(f.type) != arrays.plain_type(source.layout.field(f.name).type)
+    }
+    noted = without_dtypes(json.loads(described.metadata[b"pandas"]), widened)
     for level in noted["index_columns"]:
         if isinstance(level, dict):
             if len(range(level["start"], level["stop"], level["step"])) == source.rows:
@@ -122,6 +129,12 @@ def adopt_pandas_metadata(source: Source, schemas: list[pa.Schema]) -> None:
         c.get("field_name") for c in noted["columns"] if c["pandas_type"] == "categorical"
     }
     source.original["pandas_metadata"] = {**noted, "index_columns": source.index}
+
+
+def without_dtypes(noted: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """pandas' note, silent on the dtypes of columns that no longer have the type it saw."""
+    columns = [{**c, "numpy_type": "object"} if c.get("field_name") in names else c for c in noted["columns"]]
+    return {**noted, "columns": columns}
 
 
 def _survey(files: list[File]) -> tuple[list[ParquetPiece], list[pa.Schema], int]:

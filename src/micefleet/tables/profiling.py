@@ -13,6 +13,7 @@ from micefleet.errors import InputError, suggestion
 from micefleet.schema import Column, Schema
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables import arrays, kinds, values
+from micefleet.tables.parquet import without_dtypes
 from micefleet.tables.source import Part, Source, Spellings
 from micefleet.tables.tally import Tally, tally_column
 from micefleet.tasks import Mapper
@@ -121,9 +122,10 @@ def _tally(
         for name, tally in tallies.items():
             if tally.infinite and options[name].kind != "id":
                 row, value = tally.infinite
+                fault = "an infinite value" if np.isinf(value) else "a value too large to compute with"
                 raise InputError(
-                    f"Column {name!r} has an infinite value ({value}) in {source.locate(row)}; "
-                    "replace it with a number or a gap."
+                    f"Column {name!r} has {fault} ({value}) in {source.locate(row)}; "
+                    "replace it with a number or a gap, or list it in the column's missing_codes."
                 )
             if tally.undeclared:
                 row, label = tally.undeclared
@@ -169,6 +171,9 @@ def _schema(
     }
     if spellings:
         original["spellings"] = spellings
+    if "pandas_metadata" in original:
+        changed = {name for name in given if returned[name] != given[name]}
+        original["pandas_metadata"] = without_dtypes(original["pandas_metadata"], changed)
     if "frame" in original:
         forms = dict(original["frame"]["forms"])
         for name in given:

@@ -29,7 +29,8 @@ def read_stripe(part: Part, schema: Schema, settings: Settings) -> Stripe:
             if types.is_decimal(cells.type) and not column.categorical:
                 carried[exact_copy_name(name)] = arrays.single(cells)
         else:
-            carried[name] = _portable(arrays.single(cells))
+            # Without dictionaries, which depend on how the files were split.
+            carried[name] = arrays.single(cells.cast(arrays.plain_type(cells.type)))
     if carried:
         stripe.carried = arrays.table_of(carried)
     return stripe
@@ -38,11 +39,6 @@ def read_stripe(part: Part, schema: Schema, settings: Settings) -> Stripe:
 def exact_copy_name(name: str) -> str:
     """Decimals are carried too, since they can have more digits than a float."""
     return f"__exact__{name}"
-
-
-def _portable(array: pa.Array) -> pa.Array:
-    """The same cells in a form that depends neither on how files were split nor on what gaps hide."""
-    return array.dictionary_decode() if types.is_dictionary(array.type) else array
 
 
 def _numbers(

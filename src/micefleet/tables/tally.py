@@ -14,13 +14,15 @@ from micefleet.tables import arrays, values
 
 SAMPLE_SIZE = 2048
 _PROBE, _LABEL_PROBE = 64, 1000
+#: Sums of squares of larger numbers would overflow.
+_LARGEST = 1e140
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass
 class Tally:
     observed: int = 0
-    #: The first infinite value, and the first outside the declared levels: each a row and a value.
+    #: Row and value of the first infinite or overlarge cell, and of the first outside the declared levels.
     infinite: tuple[int, float] | None = None
     undeclared: tuple[int, Label] | None = None
 
@@ -143,6 +145,11 @@ def _tally_labels(name: str, array: pa.Array, options: ColumnSettings, start: in
     return tally
 
 
+def _overlarge(cells: np.ndarray) -> np.ndarray:
+    limit = min(_LARGEST, float(np.finfo(cells.dtype).max))
+    return (cells > limit) | (cells < -limit)
+
+
 def _tally_numbers(array: pa.Array, options: ColumnSettings, start: int) -> Tally:
     stored, gaps = values.numbers(array, options)
     observed = len(stored) - int(np.count_nonzero(gaps))
@@ -152,7 +159,7 @@ def _tally_numbers(array: pa.Array, options: ColumnSettings, start: int) -> Tall
     tally = Tally(observed, step=1)
     if cells.dtype.kind == "f":
         probe = cells[:_PROBE][~gaps[:_PROBE]]
-        if (probe != np.rint(probe)).any() and len(set(probe.tolist())) > 2 and not np.isinf(cells).any():
+        if (probe != np.rint(probe)).any() and len(set(probe.tolist())) > 2 and not _overlarge(cells).any():
             # The commonest column, and nothing more of it decides its kind.
             return Tally(observed, low=-np.inf, high=np.inf)
     seen = cells[~gaps] if observed < len(cells) else cells
@@ -163,8 +170,8 @@ def _tally_numbers(array: pa.Array, options: ColumnSettings, start: int) -> Tall
         tally.step = next(s for s in steps if s and not (seen[:_PROBE] % s).any() and not (seen % s).any())
         return tally
     if cells.dtype.kind == "f":
-        if np.isinf(tally.low) or np.isinf(tally.high):
-            row = int(np.argmax(np.isinf(cells) & ~gaps))
+        if max(-tally.low, tally.high) > _LARGEST:
+            row = int(np.argmax(_overlarge(cells) & ~gaps))
             tally.infinite = (start + row, float(cells[row]))
         tally.step = int((seen == np.rint(seen)).all())
         seen = seen + 0.0  # Makes one value of 0.0 and -0.0.

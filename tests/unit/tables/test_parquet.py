@@ -1,3 +1,4 @@
+import datetime as dt
 import subprocess
 import sys
 
@@ -110,6 +111,20 @@ def test_ordered_dictionaries_are_joined_or_refused(tmp_path):
 def test_integer_identifiers_with_gaps_stay_exact(tmp_path):
     restored = back(write(tmp_path, a={"id": [2**60 + 1, None, 2**60 + 3]}))
     assert restored.id.tolist() == [2**60 + 1, pd.NA, 2**60 + 3]
+
+
+def test_the_dtype_that_pandas_noted_gives_way_to_a_wider_one(tmp_path):
+    pd.DataFrame({"x": [1], "n": [1]}, dtype="Int64").to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"x": [2.5], "n": [2]}).to_parquet(tmp_path / "b.parquet")
+    restored = back(tmp_path, columns={"n": {"merge": {"low": [1]}}})
+    assert restored.to_dict("list") == {"x": [1, 2.5], "n": ["low", "2"]}
+
+
+def test_far_timestamps_from_spark_and_a_linked_file(tmp_path):
+    moments = [dt.datetime(9999, 12, 31), dt.datetime(2024, 1, 1)]
+    pq.write_table(pa.table({"t": moments}), tmp_path / "blob.dat", flavor="spark", store_schema=False)
+    (tmp_path / "t.parquet").symlink_to(tmp_path / "blob.dat")
+    assert back(tmp_path / "t.parquet").t.tolist() == moments
 
 
 def test_the_stamp_follows_the_files(tmp_path):

@@ -59,6 +59,8 @@ SAME = {
     "mixed line ends": respelled("31\n", "31\r\n"),
     "no last line end": CLEAN.rstrip(),
     "blank rows": respelled("31\n", "31\n\n   \n,,,,\n") + ",,,,\n\n",
+    "rule": respelled("day\n", "day\n,-,---,,\n"),
+    "full stop": respelled(",,Yes", ",,Yes."),
     "title": "Clinic report\n\n" + CLEAN,
     "padded title": "Clinic report,,,,\n,,,,\n" + CLEAN,
     "comments": "# Exported: Jan 2, 2024\n# Source: clinic\n" + CLEAN,
@@ -144,6 +146,7 @@ def test_completed_csv_columns_have_the_expected_dtypes(tmp_path):
         ("g,x\nNA,1\nZA,NA\n", {"read": {"real_levels": ["NA"]}}, ["NA", "ZA"]),
         ("g,x\nNA,1\nZA,NA\n", {"read": {"missing_codes": ["NA"]}}, [None, "ZA"]),
         ("g,x\nNA,1\nZA,NA\n", {"columns": {"g": {"levels": ["ZA", "NA"]}}}, ["NA", "ZA"]),
+        ('"g","x"\n"N/A",1\n"good",NA\nNA,NA\n', {}, ["N/A", "good", None]),
         ("g,x\nAA,1\nAa,2\naa,3\n", {}, ["AA", "Aa", "aa"]),
         ("g,x\ncafé,1\ncafé,1\ncafe\u0301,2\n", {}, ["café"] * 3),
         ("g,x\n5'11\",1\n6',2\n", {}, ["5'11\"", "6'"]),
@@ -200,6 +203,12 @@ def test_what_a_cell_means(load, text, settings, cells):
 def test_doubtful_files_are_refused_with_the_cause(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text)
+
+
+def test_identifiers_keep_their_letter_case_however_many_they_are(load):
+    for count in (20, 21_000):
+        codes = [f"{prefix}{n}" for n in range(count) for prefix in "aA"]
+        assert load("code,x\n" + "".join(f"{code},1\n" for code in codes)).code.tolist() == codes
 
 
 def test_a_stray_word_far_down_is_found(load):

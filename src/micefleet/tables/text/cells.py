@@ -67,6 +67,7 @@ TYPES = {
     "time": pa.timestamp("us"),
     "zoned": pa.timestamp("us", "UTC"),
     "text": TEXT,
+    "varied text": pa.string(),
 }
 _PROBE = 40
 _PLAIN = (
@@ -79,10 +80,11 @@ _SHOWS_DECIMAL_POINT = re.compile(r"-?(0|\d{4,})\.\d+|-?\d+\.(\d\d?|\d{4,})")
 
 
 def without_blank_rows(table: pa.Table, nulls_are_blank: bool) -> pa.Table:
+    """A row of dashes, such as a rule below the header, is blank too."""
     blank = None
     for column in table.columns:
         found = column if blank is None else column.take(blank)
-        empty = pc.or_(pc.equal(found, ""), pc.utf8_is_space(found)).fill_null(nulls_are_blank).to_numpy()
+        empty = pc.equal(pc.utf8_trim(found, " \t\u00a0-"), "").fill_null(nulls_are_blank).to_numpy()
         blank = np.flatnonzero(empty) if blank is None else blank[empty]
         if not len(blank):
             return table
@@ -158,15 +160,18 @@ def trimmed(texts: pa.Array) -> pa.Array:
 
 def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
     target, gaps = TYPES[spelling["type"]], spelling["gaps"]
+    is_text = target in (TEXT, pa.string())
     if spelling["type"] == "empty":
         return pa.nulls(len(array), target)
     if types.is_string(array.type):
-        plain, _ = (None if target == TEXT else _plain(array)) or (None, {})
+        plain, _ = (None if is_text else _plain(array)) or (None, {})
         array = plain if plain is not None and _fits(plain.type, spelling) else array.dictionary_encode()
     if types.is_dictionary(array.type):
         texts = trimmed(array.dictionary)
-        marks = ["", *gaps, *(() if target == TEXT else GAP_MARKS)]
+        marks = ["", *gaps, *(() if is_text else GAP_MARKS)]
         texts = pc.if_else(pc.is_in(texts, pa.array(marks)), pa.scalar(None, pa.string()), texts)
+        if target == pa.string():
+            return texts.take(array.indices)
         if target == TEXT:
             texts = _respelled(texts, spelling["labels"])
             if texts.equals(array.dictionary):

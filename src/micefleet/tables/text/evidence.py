@@ -31,6 +31,7 @@ _WITH_COMMA = (
     _NUMBER.replace("GROUP", ".").replace("POINT", ",").replace(r"|[1-9]\d?(,\d\d)+,\d{3}INDIAN", "")
 )
 _WITH_UNIT = r"^[-(]?[$€£¥₹] ?-?\d[\d.,]*\)?$|^-?\d[\d.,]*( ?[%$€£]| [A-Za-zµ°/]{1,6}\d?)$"
+_MORE_THAN_A_WORD = r"^([-+\x{2212}(.,$€£¥₹\d]|[A-Za-z]{3,9}\.?[-/ ]\d|(?i:inf))"
 
 
 @dataclass
@@ -116,7 +117,7 @@ def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | Non
     coded = among(codes)
     classes = {"empty": among([""]), "mark": among(list(GAP_MARKS)) & ~coded}
     rest = ~(coded | classes["empty"] | classes["mark"])
-    if len(rows := np.flatnonzero(rest & matches(texts, r"\d|(?i)^[-+]?inf"))):
+    if len(rows := np.flatnonzero(rest & matches(texts, r"\d" if date_format else _MORE_THAN_A_WORD))):
         for name, chosen in _classify(texts.take(rows), date_format).items():
             classes[name] = np.zeros(len(texts), bool)
             classes[name][rows] = chosen

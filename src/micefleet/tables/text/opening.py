@@ -48,9 +48,8 @@ def open_text(name: str, files: list[File], format_name: str, settings: Settings
         for column, seen in evidence.items()
         if not column.startswith(UNNAMED) or seen.first.keys() - {"empty"}
     ]
-    semicolons = any(isinstance(piece, CsvPiece) and piece.dialect.separator == ";" for piece in pieces)
     source = Source(name, pieces, pa.schema([(column, pa.string()) for column in names]))
-    source.spell = partial(spell, dict(evidence), semicolons)
+    source.spell = partial(spell, dict(evidence))
     if rows and names:
         _refuse_totals(name, evidence[names[0]])
     return source

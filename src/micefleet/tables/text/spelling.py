@@ -11,29 +11,32 @@ import pyarrow as pa
 from micefleet.errors import InputError
 from micefleet.schema import CATEGORICAL_KINDS
 from micefleet.settings import ColumnSettings, Settings
-from micefleet.tables.kinds import is_identifier, stray_word
+from micefleet.tables.kinds import is_free_text, is_identifier, stray_word
 from micefleet.tables.source import Source, Spellings
 from micefleet.tables.text.cells import MACHINE_MARKS, NA_MARKS, TYPES
+from micefleet.tables.text.delimited import CsvPiece
 from micefleet.tables.text.evidence import FEW, Evidence, gap_codes
 
 Spelling = dict[str, Any]
 
 
 def spell(
-    evidence: dict[str, Evidence], semicolons: bool, source: Source, settings: Settings, trained: Spellings
+    evidence: dict[str, Evidence], source: Source, settings: Settings, trained: Spellings
 ) -> tuple[pa.Schema, Spellings]:
     measured = [
         each
         for each in evidence.values()
         if each.counts["number"] + each.counts["date"] > each.counts["word"]
     ]
+    dialects = [piece.dialect for piece in source.pieces if isinstance(piece, CsvPiece)]
     judge = _Judge(
         source,
         settings,
         habits=sum((each.counts for each in measured), Counter()),
         marks={mark for each in measured for mark in each.marks},
         has_empty_cells=any(each.counts["empty"] for each in evidence.values()),
-        semicolons=semicolons,
+        semicolons=any(dialect.separator == ";" for dialect in dialects),
+        quotes_text=any(dialect.bare_na for dialect in dialects),
     )
     spellings = {
         name: judge.column(name, evidence[name], trained.get(name, {})) for name in source.layout.names
@@ -50,6 +53,7 @@ class _Judge:
     marks: set[str]
     has_empty_cells: bool
     semicolons: bool
+    quotes_text: bool
 
     def column(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
         options, counts = self.settings.column(name), seen.counts
@@ -171,14 +175,19 @@ class _Judge:
             {mark: n for mark, n in seen.marks.items() if mark not in gaps}
         )
         identifies = options.kind == "id" or (
-            not options.kind and is_identifier(name, len(words), words.total())
+            not options.kind
+            and (is_identifier(name, len(words), words.total()) or is_free_text(words, words.total()))
         )
         # A training table's labels, so that a new table's YES is its Yes.
         known = [*declared, *trained.get("levels", ())]
         labels = {} if identifies and not declared else _one_spelling_each(words, known)
         if declared:
             labels |= _numbers_as_declared(seen.numbers, declared)
-        return {"type": "text", "gaps": gaps, "labels": labels}
+        return {
+            "type": "varied text" if seen.words is None and not labels else "text",
+            "gaps": gaps,
+            "labels": labels,
+        }
 
     def _is_gap(
         self, name: str, mark: str, seen: Evidence, options: ColumnSettings, trained: Spelling
@@ -189,8 +198,13 @@ class _Judge:
             return True
         if mark not in NA_MARKS:
             return mark in self.marks and mark != "None" if not options.levels else mark.lower() != "none"
-        if options.levels or seen.words is None:
+        if options.levels:
             return True
+        # Where text is quoted and gaps are not, or in free text, only the writer's own mark is a gap.
+        if seen.words is None or (
+            self.has_empty_cells and (self.quotes_text or is_free_text(seen.words, seen.words.total()))
+        ):
+            return mark in self.marks
         # Namibia, North America: NA fits among other codes in capitals.
         among_codes = (
             mark == "NA" and bool(seen.words) and all(re.fullmatch("[A-Z]{2,5}", word) for word in seen.words)
@@ -240,11 +254,11 @@ def _numbers_as_declared(numbers: set[str], declared: list[str]) -> dict[str, st
 
 
 def _folded(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
 def _one_spelling_each(words: Counter[str], known: list[str]) -> dict[str, str]:
-    """Maps variants in case, spacing or Unicode form to the known spelling, or else the commonest."""
+    """Maps variants in case, spacing, Unicode form or a final full stop to the known spelling, or else the commonest."""
     groups = defaultdict(list)
     for word in sorted(words, key=lambda word: (-words[word], word)):
         groups[_folded(word)].append(word)

@@ -21,7 +21,7 @@ def read_sheet(file: File, reading: Reading) -> pa.Table:
         raise InputError(f"Reading {file} needs an extra; run: pip install 'micefleet[excel]'") from None
     with file.read_as("a workbook", calamine.CalamineError):
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(file.open().read()))
-        sheet = book.get_sheet_by_name(_choose(book, reading.sheet, file))
+        sheet = _sheet(book, _choose(book, reading.sheet, file))
         rows = [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
     position = find_header(rows, reading.header_row, str(file))
     names = column_names(rows[position], len(rows[position]), str(file))
@@ -30,13 +30,17 @@ def read_sheet(file: File, reading: Reading) -> pa.Table:
     return with_partition(without_blank_rows(arrays.table_of(columns), nulls_are_blank=True), file)
 
 
+def _sheet(book: Any, name: str) -> Any:
+    return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
 def _choose(book: Any, wanted: str | None, file: File) -> str:
     names = book.sheet_names
     if wanted is not None:
         if wanted not in names:
             raise InputError(f"{file} has no sheet {wanted!r}; {suggestion(wanted, names)}")
         return wanted
-    tables = [name for name in names if min((sheet := book.get_sheet_by_name(name)).height, sheet.width) > 1]
+    tables = [name for name in names if min((sheet := _sheet(book, name)).height, sheet.width) > 1]
     if len(tables) > 1:
         raise InputError(
             f"{file} has tables on the sheets {', '.join(map(repr, tables))}; choose one with read.sheet."

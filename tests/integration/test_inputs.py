@@ -1,0 +1,106 @@
+"""The same rows give the same completed tables, whatever they are read from."""
+
+import gzip
+import io
+
+import dask.dataframe as dd
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from distributed import Client
+from pandas.testing import assert_frame_equal
+
+import micefleet
+from micefleet.demo import PAIN_LEVELS, clinic_table
+from micefleet.locations import Location
+from micefleet.tables import files
+from tests.services import dask_cluster, s3_server
+
+TABLE = clinic_table(600).astype({"clinic": "str", "smoker": "str", "pain": "str"})
+SETTINGS = {"m": 2, "sweeps": 2, "columns": {"pain": {"kind": "ordinal", "levels": list(PAIN_LEVELS)}}}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return micefleet.impute(TABLE, **SETTINGS).complete(1)
+
+
+def assert_same(run, expected):
+    assert_frame_equal(run.complete(1).astype({"pain": "str"}), expected, check_dtype=False, check_exact=True)
+
+
+@pytest.mark.parametrize("convert", [pa.table, pl.from_pandas, lambda table: dd.from_pandas(table, 3)])
+def test_other_frames(convert, expected):
+    assert_same(micefleet.impute(convert(TABLE), **SETTINGS), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "writer", "options"),
+    [
+        ("t.parquet", "to_parquet", {}),
+        ("t.csv", "to_csv", {"na_rep": "NA"}),
+        ("t.csv.gz", "to_csv", {"sep": ";", "decimal": ","}),
+        ("t.xlsx", "to_excel", {}),
+    ],
+)
+def test_files(tmp_path, name, writer, options, expected):
+    getattr(TABLE, writer)(tmp_path / name, index=False, **options)
+    assert_same(micefleet.impute(tmp_path / name, tmp_path / "run", **SETTINGS), expected)
+
+
+def test_lazy_tables_and_exports_equal_the_completed_table(tmp_path):
+    table = clinic_table(300).set_index("patient")
+    run = micefleet.impute(table, tmp_path / "run", m=2, sweeps=1)
+    assert_frame_equal(run.to_dask(1).compute(), run.complete(1))
+    run.export(tmp_path / "tables")
+    exported = pd.read_parquet(tmp_path / "tables" / "imputation=1").set_index("patient")
+    assert_frame_equal(exported, run.complete(1))
+
+
+def test_bad_input_leaves_nothing_behind(tmp_path):
+    (tmp_path / "t.csv").write_text("x,y\n1,2\n3,oops\n5,6\n")
+    with pytest.raises(micefleet.InputError, match="row 2 has 'oops'"):
+        micefleet.impute(tmp_path / "t.csv", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture(scope="module")
+def lake():
+    with s3_server() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        bucket = Location.parse("s3://lake")
+        for number in range(3):
+            rows = TABLE[200 * number : 200 * number + 200]
+            bucket.put(f"parquet/part-{number}.parquet", rows.to_parquet(row_group_size=70))
+            bucket.put(f"csv/{number}.csv.gz", gzip.compress(rows.to_csv(index=False).encode()))
+        bucket.put("parquet/_SUCCESS", b"")
+        bucket.put("t.csv", TABLE.to_csv(index=False).encode())
+        TABLE.to_excel(book := io.BytesIO(), index=False)
+        bucket.put("t.xlsx", book.getvalue())
+        yield server
+
+
+@pytest.mark.parametrize("path", ["parquet/", "parquet/part-*.parquet", "csv", "t.csv", "t.xlsx"])
+def test_objects_on_s3_are_read_by_ranges(lake, path, expected, monkeypatch):
+    monkeypatch.setattr(files, "_FETCH_WHOLE_BYTES", 0)
+    assert_same(micefleet.impute(f"s3://lake/{path}", **SETTINGS), expected)
+
+
+def test_a_missing_object_is_named(lake):
+    with pytest.raises(micefleet.InputError, match=r"s3://lake/absent\.csv does not exist"):
+        micefleet.impute("s3://lake/absent.csv")
+
+
+@pytest.mark.slow
+def test_workers_that_share_no_disk_read_every_kind_of_input(lake, expected):
+    with dask_cluster(1, lake.environment) as cluster, Client(cluster.address) as client:
+        inputs = ["s3://lake/csv", "s3://lake/t.xlsx", TABLE, dd.from_pandas(TABLE, 3).persist()]
+        for number, table in enumerate(inputs):
+            assert_same(
+                micefleet.impute(table, f"s3://lake/run{number}", client=client, **SETTINGS), expected
+            )
+        run = micefleet.open("s3://lake/run0", client)
+        run.export("s3://lake/export", format="csv")
+    assert len(Location.parse("s3://lake/export").entries()) == 2
