@@ -1,5 +1,6 @@
 """Boosted trees, which find interactions and curves without being told."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import numpy as np
@@ -54,13 +55,14 @@ class Forest(Method):
             raise InputError(
                 "The method forest needs LightGBM; install micefleet[forest], or choose another."
             )
+        self._versions = {"lightgbm": version("lightgbm")}
 
     def fit(self, training: Training) -> Draw:
         if len(training.slots) == 1:
             return fall_back(training, "there is no predictor for trees to split on")
         if (rows := training.total(count_rows)) < _FEWEST_ROWS:
             return fall_back(training, f"{rows} rows are too few for trees")
-        return Draw(self.name, training.slots, rows)
+        return Draw(self.name, training.slots, rows, details={"versions": self._versions})
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
         kept, counts = bootstrap(len(cases.matrix), key)

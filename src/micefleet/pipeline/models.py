@@ -80,7 +80,8 @@ def models_of(run: Finished, workers: Workers) -> Models:
     """Load the run's models, or else fit them and save them if the store allows."""
     run.require_chains()
     store, identity = run.store, run.identity
-    defining = [__version__, run.prepared.fingerprint, identity.settings.defining(), run.sweeps]
+    columns = [(each.name, each.dtype, each.levels) for each in identity.schema.columns]
+    defining = [__version__, columns, run.prepared.fingerprint, identity.settings.defining(), run.sweeps]
     digest = xxhash.xxh3_64_hexdigest(json.dumps(defining).encode())
     writable = not store.memory
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ def verify(run: Finished, plan: Plan, chains: Sequence[int], workers: Workers) -
     for chain, record in records.items():
         if reasons.get(chain) != "":
             problems += checking.check_log(store, chain, record["log"], "checkpoint")
-    note = f"Replayed {replayed} of {run.m} chains, each of {run.sweeps} sweeps."
+    note = f"Replayed {replayed} of {run.m} chains up to sweep {run.sweeps}."
     if reason := next(filter(None, reasons.values()), ""):
         note += (
             f" {sum(map(bool, reasons.values()))} ran in another numeric environment ({reason}), where draws "
@@ -118,10 +119,14 @@ def _check_stripe(
 
 def _other_environment(record: Record) -> str:
     """How the environments in which a chain ran differ from this one."""
-    here = numeric_environment()
+    # A method that rests on a library of its own notes the version in its draws.
+    libraries: dict[str, str] = {}
+    for draw in record["draws"].values():
+        libraries |= draw["details"].get("versions", {})
+    here = numeric_environment() | {name: version(name) for name in libraries}
     return ", ".join(
         f"{key} was {value} and is now {here.get(key)}"
-        for environment in record["environments"]
+        for environment in (*record["environments"], libraries)
         for key, value in environment.items()
         if value != here.get(key)
     )

@@ -7,6 +7,7 @@ from pandas.testing import assert_frame_equal
 import micefleet
 from micefleet.methods import forest, method_named
 from micefleet.numerics import trees
+from micefleet.pipeline import replaying
 
 FOREST = {"columns": {"y": {"method": "forest"}}, "m": 2, "sweeps": 1}
 KINDS = {
@@ -66,6 +67,12 @@ def test_trees_replay_in_either_placement_and_fill_new_rows(kind, tmp_path):
     assert_frame_equal(micefleet.open(tmp_path / "run").apply(new).complete(0), filled)
     drawn, truth = filled.y[new.y.isna()], truth[new.y.isna()]
     assert (drawn.corr(truth) if kind == "continuous" else (drawn == truth).mean()) > 0.6
+
+
+def test_another_lightgbm_is_another_environment(monkeypatch):
+    run = micefleet.impute(crossed(100)[0], **FOREST)
+    monkeypatch.setattr(replaying, "version", lambda name: "99.0")
+    assert f"lightgbm was {lightgbm.__version__} and is now 99.0" in run.verify().note
 
 
 def test_bounds_hold():

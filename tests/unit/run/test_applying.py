@@ -127,6 +127,12 @@ def test_levels_match_by_label_and_unseen_ones_count_as_gaps(run):
     assert applied.manifest["applied"]["unseen"] == {"clinic": table.clinic.isna().sum()}
 
 
+def test_a_label_outside_declared_levels_is_refused():
+    run = micefleet.impute(TRAINING[:200], m=1, sweeps=1, columns={"smoker": {"levels": ["no", "yes"]}})
+    with pytest.raises(micefleet.InputError, match="not among its declared levels"):
+        run.apply(new_rows(5).assign(smoker="pipe"))
+
+
 def test_rules_hold_for_new_rows():
     def ruled(table):
         packs = (1 + table.index % 3).where((table.smoker == "yes") & (table.index % 4 > 0))
