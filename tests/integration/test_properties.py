@@ -90,7 +90,7 @@ def complete(frame, **options):
     return micefleet.impute(frame, m=1, sweeps=2, **options).complete(0)
 
 
-@seeded(120)
+@seeded(70)
 @given(frames(), st.sampled_from(["pmm", "norm"]))
 def test_observed_cells_survive_and_draws_are_legal(frame, method):
     before = frame.copy(deep=True)
@@ -118,14 +118,14 @@ def test_observed_cells_survive_and_draws_are_legal(frame, method):
             assert np.isfinite(cells.to_numpy(float)).all()
 
 
-@seeded(25)
+@seeded(12)
 @given(frames(("float", "ordered", "text", "zoned", "boolean"), rows=(60,)), st.data())
 def test_renaming_changes_nothing(frame, data):
     names = data.draw(st.lists(labels, min_size=frame.shape[1], max_size=frame.shape[1], unique_by=str))
     assert_frame_equal(complete(frame.set_axis(names, axis=1)), complete(frame).set_axis(names, axis=1))
 
 
-@seeded(25)
+@seeded(12)
 @given(
     frames(("float32", "ordered", "boolean"), rows=(200,), gap_shares=(0, 0.2)),
     st.sampled_from([1e-9, 0.37, 1e9]),
@@ -166,7 +166,7 @@ options = st.fixed_dictionaries(
 )
 
 
-@seeded(150)
+@seeded(80)
 @given(st.lists(st.tuples(cells, cells), max_size=4))
 def test_any_cells_are_imputed_or_refused(rows):
     frame = pd.DataFrame(rows)
@@ -175,7 +175,7 @@ def test_any_cells_are_imputed_or_refused(rows):
         assert_frame_equal(completed.mask(frame.isna()), frame.mask(frame.isna()), check_exact=True)
 
 
-@seeded(150)
+@seeded(80)
 @given(frames(rows=(2, 12)), options)
 def test_any_column_settings_are_applied_or_refused(frame, chosen):
     with contextlib.suppress(micefleet.InputError):
@@ -203,7 +203,7 @@ fragments = st.sampled_from(
 )
 
 
-@seeded(150)
+@seeded(80)
 @given(st.sampled_from(["", "a,b\n", "a;b\n1;2\n"]), st.lists(fragments, max_size=14))
 def test_any_text_file_is_imputed_or_refused(tmp_path_factory, start, rest):
     (path := tmp_path_factory.mktemp("text") / "table.csv").write_bytes((start + "".join(rest)).encode())

@@ -1,7 +1,6 @@
 """pandas DataFrames to Arrow and back, exactly. A *form* is the JSON note that restores a column's dtype."""
 
 import base64
-import decimal
 from numbers import Real
 from typing import Any
 
@@ -145,8 +144,10 @@ def category_labels(categories: pd.Index) -> pa.Array:
 
 
 def _objects_to_arrow(cells: np.ndarray, name: str, is_column: bool) -> tuple[pa.Array, Form]:
-    with decimal.localcontext(traps=[]):  # A signalling NaN is a gap like any other.
+    try:
         gaps = pd.isna(cells)
+    except ArithmeticError:
+        raise InputError(f"Column {name!r} holds a signalling NaN; replace it with a gap.") from None
     present = cells[~gaps]
     form: Form = {"gap": objects.dumps(cells[gaps][0] if gaps.any() else None)}
     inferred = pd.api.types.infer_dtype(present)

@@ -86,7 +86,9 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
             continue
         trained, trained_type = replace(schema[name], missing=missing), trained_types.field(name).type
         own = values.label_type(arrow_type, options[name])
-        if _family(own) == _family(trained_type) and (tally.observed or own == trained_type):
+        # A column of gaps keeps a type that could be its own, so that dtypes do not depend on the batch.
+        telling = tally.observed or own == trained_type or (types.is_floating(own) and not source.spell)
+        if _family(own) == _family(trained_type) and telling:
             columns.append(_conformed(trained, own, tally))
             # Imputed values must fit too: fractions in a column of integers, or levels past its range.
             if not _holds(own, arrays.plain_type(trained_type), trained):

@@ -53,6 +53,11 @@ def test_columns_of_gaps_keep_their_kind_and_can_be_filled(gap):
     ]
 
 
+def test_a_float_column_stays_one_when_a_batch_has_only_gaps():
+    schema, stripes = read(pd.DataFrame({**NEW, "visits": [np.nan]}), trained=TRAINED)
+    assert tables.to_pandas(schema, stripes).visits.dtype == np.float64
+
+
 def test_a_small_csv_is_read_as_the_training_file_was(tmp_path):
     (tmp_path / "old.csv").write_text(
         "zip,land,day,ok,n\n00123,NA,31/01/2024,Yes,\n45678,ZA,01/02/2024,No,1\n"

@@ -258,7 +258,7 @@ def _folded(label: str) -> str:
 
 
 def _one_spelling_each(words: Counter[str], known: list[str]) -> dict[str, str]:
-    """Maps variants in case, spacing, Unicode form or a final full stop to the known spelling, or else the commonest."""
+    """Maps each variant of a label to its known spelling, or else to the commonest."""
     groups = defaultdict(list)
     for word in sorted(words, key=lambda word: (-words[word], word)):
         groups[_folded(word)].append(word)
