@@ -1,6 +1,6 @@
-"""What a step of a spread chain costs beyond its arithmetic, on a real scheduler with many small workers.
+"""The unit costs behind the sizing rules: of a cell in each stage, and of a step between many workers.
 
-Costs are CPU time, less what each process spends when idle, so workers may outnumber cores.
+All are CPU time, less what a process spends when idle, so workers may outnumber cores.
 """
 
 import statistics
@@ -9,13 +9,18 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest.mock import patch
 
 from distributed import Client
 
 import micefleet
 from benchmarks import tables
-from benchmarks.report import parser_for, run_parts
+from benchmarks.report import Figure, parser_for, run_parts
+from micefleet.cluster.chains import ChainWork
 from micefleet.cluster.dask_workers import DaskWorkers
+from micefleet.pipeline import imputing
 from tests.services import dask_cluster
 
 ROWS_PER_BLOCK = 500
@@ -137,9 +142,64 @@ def steps(options):
         yield {"process": "scheduler", "count": 1, "unit": "task", "CPU ms": 1e3 * scheduler["cpu"] / TASKS}
 
 
+def stage_costs(path, methods, spilled):
+    """One chain of ten sweeps in this process: its cells, and the CPU seconds of each stage."""
+    saves, marks, save, estimate = [], {}, ChainWork._save, imputing.estimate
+
+    def timed_save(*arguments):
+        began = time.process_time()
+        record = save(*arguments)
+        saves.append(time.process_time() - began)
+        return record
+
+    def progress(stage, done, total):
+        now = time.process_time() - sum(saves)
+        marks.setdefault(stage, now)
+        marks[stage, done] = now
+
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch.object(ChainWork, "_save", timed_save),
+        patch.object(imputing, "estimate", lambda *a: replace(estimate(*a), resident_blocks=0))
+        if spilled
+        else nullcontext(),
+    ):
+        began, cluster = time.process_time(), {"placement": "whole"}
+        run = micefleet.impute(path, out, m=1, sweeps=10, methods=methods, cluster=cluster, progress=progress)
+        ended = time.process_time()
+    costs = {
+        "read": marks["Imputing"] - began,
+        "load and start": marks["Imputing", 0] - marks["Imputing"],
+        "sweep": (marks["Imputing", 10] - marks["Imputing", 0]) / 10,
+        "checkpoint": statistics.mean(saves),
+        "write": ended - sum(saves) - marks["Writing"],
+    }
+    return run.schema.rows * len(run.schema.columns), costs, sum(saves) / (ended - began)
+
+
+def cells(options):
+    """In nanoseconds for each cell of the table."""
+    for shape, method, spilled in [
+        ("continuous", "norm", False),
+        ("continuous", "pmm", False),
+        ("continuous", "pmm", True),
+        ("mixed", "pmm", False),
+    ]:
+        methods = {"continuous": method}
+        stage_costs(tables.prepared(shape, 20_000, options.generator), methods, spilled)
+        path = tables.prepared(shape, 1e6 * options.scale, options.generator)
+        count, costs, share = stage_costs(path, methods, spilled)
+        yield {
+            "table": f"{shape}, {method}{', on disk' * spilled}",
+            **{stage: 1e9 * seconds / count for stage, seconds in costs.items()},
+            "checkpoints' share": Figure(100 * share, "%", at_most=10),
+        }
+
+
 if __name__ == "__main__":
-    parser = parser_for(__doc__, {"steps": steps})
+    parts = {"cells": cells, "steps": steps}
+    parser = parser_for(__doc__, parts)
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--sweeps", type=int, default=20)
     parser.add_argument("--shape", default="continuous", choices=tables.SHAPES)
-    run_parts("steps", {"steps": steps}, parser)
+    run_parts("steps", parts, parser)

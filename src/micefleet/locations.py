@@ -19,7 +19,7 @@ from micefleet.errors import InputError, StoreError
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
 _SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
-_PAST_THE_END = re.compile(r"416 Range|invalid range|out of range", re.IGNORECASE)
+_PAST_THE_END = re.compile(r"416 Range|invalid range|range was invalid|out of range", re.IGNORECASE)
 _DENIED = re.compile(r"40[13] (Forbidden|Unauthorized)|Permission denied|Read-only file system")
 _CLOUD_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
 

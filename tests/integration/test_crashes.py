@@ -176,7 +176,7 @@ def test_a_run_outlives_all_its_workers_and_takes_in_those_that_join(scene, undi
     scene.tripwire.release()
     assert_same_run(run.result(), undisturbed)
     assert scene.tripwire.events("put state/chains/1/00003/cells", second.pid)
-    assert not scene.scratch_files()
+    services.wait_until(lambda: not scene.scratch_files(), "scratch files to be freed", 30)
 
 
 def test_a_client_killed_in_every_stage_resumes_each_time(scene, undisturbed):

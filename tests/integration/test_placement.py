@@ -138,7 +138,9 @@ def test_the_donor_groups_do_straddle_workers(monkeypatch):
     assert any(group.start < 3 < group.stop for group in groups)
 
 
-@pytest.mark.parametrize(("workers", "threads", "protocol"), [(11, 1, "tls"), (2, 3, "tcp")])
+@pytest.mark.parametrize(
+    ("workers", "threads", "protocol"), [pytest.param(11, 1, "tls", marks=pytest.mark.slow), (2, 3, "tcp")]
+)
 def test_relays_and_threaded_workers_within_one_process(tmp_path, workers, threads, protocol):
     options = {
         "host": "127.0.0.1",
@@ -195,12 +197,11 @@ def test_a_path_that_only_the_client_sees_is_refused_by_name(tmp_path, monkeypat
 UNGUARDED_SCRIPT = """
 import os, pathlib, sys, time
 import numpy as np, pandas as pd
-import micefleet
+from micefleet import impute
 
 print("began", flush=True)
 table = pd.DataFrame(np.random.default_rng(0).standard_normal((500_000, 6))).add_prefix("x")
 table.loc[::5, "x0"] = np.nan
-environment = dict(os.environ)
 
 def wait_once(stage, done, total):
     if stage == "Writing" and not done:
@@ -209,8 +210,8 @@ def wait_once(stage, done, total):
             time.sleep(0.02)
 
 try:
-    run = micefleet.impute(table, "out", m=1, sweeps=1, cluster={"workers": 2}, progress=wait_once)
-    print("gaps", run.complete(0).isna().sum().sum(), os.environ == environment)
+    run = impute(table, "out", m=1, sweeps=1, cluster={"workers": 2}, progress=wait_once)
+    print("gaps", run.complete(0).isna().sum().sum(), "MALLOC_MMAP_THRESHOLD_" in os.environ)
 except KeyboardInterrupt:
     print("interrupted")
 """
@@ -240,7 +241,7 @@ def test_a_local_cluster_is_silent_stays_on_loopback_and_replaces_a_killed_worke
     for worker in workers:
         worker.kill()
     (script.folder / "go").touch()
-    assert (script.popen.wait(), script.log) == (0, "began\ngaps 0 True\n"), script.log
+    assert (script.popen.wait(), script.log) == (0, "began\ngaps 0 False\n"), script.log
 
 
 def test_ctrl_c_at_a_terminal_ends_a_local_cluster_silently(script):

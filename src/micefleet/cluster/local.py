@@ -16,6 +16,8 @@ from distributed import LocalCluster
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_MMAP_THRESHOLD_": 16 << 20}
 _SETTINGS = {
     "distributed.worker.profile.enabled": False,
+    # Otherwise a worker that takes 15 seconds to start again is given up.
+    "distributed.deploy.lost-worker-timeout": "1h",
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
     # Blocks are not Dask's to spill, so a worker that paused would never go on.

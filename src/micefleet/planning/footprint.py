@@ -63,7 +63,7 @@ def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: C
     chain = 4 * rows * width + 8 * gaps
     # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
     working = 4 * geometry.stripe_rows * 8 * len(schema.columns) + 2 * chain // blocks + 4 * 8 * width**2
-    overhead = _BASE_BYTES + capacity.threads * working
+    overhead = _BASE_BYTES + min(capacity.threads, max(m, blocks, geometry.stripes)) * working
     room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
     if overhead > 0.9 * capacity.memory_bytes:
         raise InputError(
@@ -76,9 +76,8 @@ def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: C
     per_worker = min(capacity.threads, m)
     placement = settings.cluster.placement
     if placement == "auto":
-        placement = (
-            "whole" if blocks == 1 or (m >= slots and observed + per_worker * chain <= room) else "spread"
-        )
+        fits = observed + per_worker * chain <= room
+        placement = "whole" if blocks == 1 or (fits and _whole_is_faster(m, blocks, capacity)) else "spread"
     if placement == "whole":
         held, live = blocks, min(m, slots)
         # On one machine an extra live chain keeps every core busy to the end.
@@ -105,6 +104,14 @@ def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: C
     return Footprint(
         placement, live, blocks, overhead + min(held, resident) * block_bytes, scratch, store, resident, small
     )
+
+
+def _whole_is_faster(m: int, blocks: int, capacity: Capacity) -> bool:
+    slots = capacity.workers * capacity.threads
+    if capacity.workers == 1:
+        return m >= slots
+    # In steps on one block. A round trip between workers takes about one, and they never end together.
+    return -(-m // slots) * blocks <= 1.15 * m * (-(-blocks // slots) + 1)
 
 
 def readable(size: float) -> str:

@@ -97,11 +97,14 @@ def hold(store: Location) -> Iterator[Lease]:
 def _acquire(store: Location) -> Lease:
     busy = LeaseBusy(f"Another run is writing to {store}; wait for it to end, or choose another output.")
     seen = _latest(store)
-    deadline = time.monotonic() + STALE_SECONDS
+    deadline, beaten = time.monotonic() + STALE_SECONDS, False
     while seen[1] is not None and time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 4)
         if (now := _latest(store))[1] is not None and now != seen:
-            raise busy
+            # One beat may have been under way when its run was killed.
+            if beaten:
+                raise busy
+            deadline, beaten = time.monotonic() + STALE_SECONDS, True
         seen = now
     number = int(seen[0].rpartition("/")[2] or 0) + 1
     lease = Lease(store, f"{FOLDER}/{number:06}", secrets.token_hex(8))

@@ -106,7 +106,9 @@ class ObservedCells:
         """`check` is called between reads, and may raise to stop the work."""
         held = sum(isinstance(space, Memory) for space in spaces)
         # Every stripe touches every block, so those bound for disk are filled a few at a time.
-        few = max(1, _LOADING_BYTES * self.geometry.blocks // (self.geometry.rows * 8 * (1 + len(plan.rules))))
+        few = max(
+            1, _LOADING_BYTES * self.geometry.blocks // (self.geometry.rows * 8 * (1 + len(plan.rules)))
+        )
         ends = sorted({0, *range(held, len(blocks), few), len(blocks)})
         return [
             observed

@@ -30,6 +30,14 @@ def test_placement_follows_memory_and_the_number_of_chains(rows, m, placement, s
 
 
 @pytest.mark.parametrize(
+    ("rows", "workers", "placement"),
+    [(200_000, 100, "whole"), (4 * 10**6, 2, "whole"), (4 * 10**6, 4, "spread")],
+)
+def test_the_placement_that_leaves_fewer_workers_idle_is_chosen(rows, workers, placement):
+    assert footprint(rows, Capacity(workers, 1, 8 * GB, 100 * GB), m=5).placement == placement
+
+
+@pytest.mark.parametrize(
     ("capacity", "remedy"),
     [(Capacity(2, 1, GB // 4, 100 * GB), "raise the memory limit"), (Capacity(2, 1, GB, GB), "add workers")],
 )
