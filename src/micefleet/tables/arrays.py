@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyarrow import types
 
 SECONDS_PER_DAY = 86_400
@@ -35,6 +36,15 @@ def stored_dtype(arrow_type: pa.DataType) -> np.dtype | None:
     if types.is_duration(arrow_type) or types.is_time(arrow_type):
         return np.dtype(f"m8[{arrow_type.unit}]")
     return None
+
+
+def is_storable(arrow_type: pa.DataType) -> bool:
+    """Whether Parquet, in which carried columns are kept, has a form for this type."""
+    try:
+        pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([("cells", arrow_type)])).close()
+    except pa.ArrowException:
+        return False
+    return True
 
 
 def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:

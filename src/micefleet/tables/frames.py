@@ -162,7 +162,9 @@ def _objects_to_arrow(cells: np.ndarray, name: str, is_column: bool) -> tuple[pa
             return array, form
         if all(isinstance(cell, np.ndarray) for cell in present):
             return array, {**form, "ndarrays": True}
-        if objects.dumps(array.drop_null().to_pylist()) == objects.dumps(present.tolist()):
+        if arrays.is_storable(array.type) and objects.dumps(array.drop_null().to_pylist()) == objects.dumps(
+            present.tolist()
+        ):
             return array, form
     except _ARROW_ERRORS:
         pass

@@ -68,6 +68,8 @@ def carried(column: Column, arrow_type: pa.DataType, reason: str) -> Column:
         dtype = str(arrays.stored_dtype(plain))
     elif arrays.is_text(plain) and not column.missing:
         dtype = "str"
+    elif not values.can_be_labels(plain) and not arrays.is_storable(plain):
+        raise InputError(f"Column {column.name!r} is {plain}, which cannot be stored; convert or drop it.")
     return Column(column.name, "id", dtype, column.missing, reason=reason)
 
 

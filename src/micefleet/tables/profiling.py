@@ -31,6 +31,16 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
             )
     layout, spellings = source.spell(source, settings, {}) if source.spell else (source.layout, {})
     options = {name: settings.column(name) for name in names}
+    for noted in source.original.get("pandas_metadata", {}).get("columns", ()):
+        # In Parquet, only pandas' note tells an ordered category of numbers from plain numbers.
+        name, ordered = noted.get("field_name"), (noted.get("metadata") or {}).get("ordered")
+        if (
+            ordered
+            and name in options
+            and not options[name].kind
+            and _family(layout.field(name).type) == "numbers"
+        ):
+            options[name] = options[name].model_copy(update={"kind": "ordinal"})
     tallies = _tally(source, layout, spellings, options, mapper)
     forms = source.original.get("frame", {}).get("forms", {})
 

@@ -63,6 +63,7 @@ CARRIED = {
         dt.datetime(2024, 1, 1),
         dt.datetime(2024, 1, 2),
     ],
+    "empty dicts": [{}, None, {}, {}],
     "bytes": [b"\xff", None, b"", b"a"],
     "huge": [2**80, None, 1, 2],
     "complex": np.array([1j, 2, 3, 4]),
@@ -183,6 +184,7 @@ def test_polars_frames_and_arrow_tables():
         (pd.DataFrame({"x": [1.5, "oops", 2]}), "row 2 has 'oops'"),
         (pd.DataFrame({"x": [*map(str, np.arange(20) / 4), "oops"]}), "row 21 has 'oops'"),
         (pd.DataFrame({"x": [object()]}), "'x' holds object"),
+        (pa.table({"x": pa.array([(1, 1, 1)], pa.month_day_nano_interval())}), "cannot be stored"),
         (np.eye(2), "ndarray"),
     ],
 )

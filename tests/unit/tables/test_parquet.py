@@ -127,6 +127,12 @@ def test_far_timestamps_from_spark_and_a_linked_file(tmp_path):
     assert back(tmp_path / "t.parquet").t.tolist() == moments
 
 
+def test_an_ordered_category_of_numbers_stays_ordinal(tmp_path):
+    pd.DataFrame({"x": pd.Categorical([5, 1, None, 2], ordered=True)}).to_parquet(tmp_path / "a.parquet")
+    column = schema_of(tmp_path)["x"]
+    assert (column.kind, column.levels) == ("ordinal", (1, 2, 5))
+
+
 def test_the_stamp_follows_the_files(tmp_path):
     def stamp():
         return tables.open_source(tmp_path, Settings(), map).stamp

@@ -166,6 +166,7 @@ def test_completed_csv_columns_have_the_expected_dtypes(tmp_path):
         ("g,x\ncafé,1\n".encode("cp1252"), {"read": {"encoding": "cp1252"}}, ["café"]),
         ("g,x\ncafé,1\n".encode("utf-16"), {"read": {"encoding": "utf-16"}}, ["café"]),
         ("a,b\ng,x\n7,1\n", {"read": {"header_row": 2}}, [7]),
+        ("g x\n7 1\n", {"read": {"separator": " "}}, [7]),
         ("g\n7\n8\n", {}, [7, 8]),
     ],
 )
@@ -178,6 +179,7 @@ def test_what_a_cell_means(load, text, settings, cells):
     [
         ("", "empty"),
         ("a,b\n", "empty"),
+        ("a b\n1 2\n3 4\n", "read.separator"),
         ("w, kg;h, m;n\n1,5;2,5;3\n1,5;2,5;3\n", "read.separator"),
         ("a,b,a\n1,2,3\n", "duplicate column name, 'a'"),
         ("1.5,2.5\n1,2\n", "read.header_row"),

@@ -237,6 +237,9 @@ def _dialect(head: bytes, reading: Reading, encoding: str, where: str) -> Dialec
     unquoted = re.sub('"[^"]*"', "", header_line).replace(separator, " ").strip()
     if not reading.separator and re.search("[,;\t|]" if width == 1 else r";|\S\t\S", unquoted):
         raise _unknown_separator(where)
+    words = {len(row[0].split()) for row in rows[position:] if row} if width == 1 else {1}
+    if not reading.separator and min(words) > 1 and len(words) <= 2:
+        raise _unknown_separator(where)
     # A separator can trail the header alone, or the data alone.
     for usual, _ in Counter(len(row) for row in rows[position + 1 :] if len(row) > 1).most_common(1):
         if not any(cell.strip() for row in rows[position:] for cell in row[min(usual, width) :]):
