@@ -2,8 +2,8 @@
 
 Each column is traced by the mean and spread (or level shares) of its imputed values and by its fitted
 coefficients, at up to six evenly spaced sweeps in the second half of the run. Limits are set for
-chains whose correlation from one of these sweeps to the next is `_MEMORY`, however long the run, and are
-shared out over all statistics. A movement counts only if it is also large beside the statistic's standard
+chains whose correlation from one of these sweeps to the next is `_MEMORY`, and are shared out over all
+statistics. A movement counts only if it is also large beside the statistic's standard
 error, which keeps frozen and constant traces from raising an alarm.
 """
 
@@ -20,9 +20,10 @@ from micefleet.methods import Record, Target
 from micefleet.sampler.plan import Plan
 
 #: With `sweeps="auto"`, the chains are judged after each of these.
-AUTO_SWEEPS = (10, 20, 40, 80, 120, 200, 300, 400)
+AUTO_SWEEPS = (10, 20, 40, 80, 120, 160, 200, 250, 320, 400)
 _POINTS = 6
-_MEMORY = 0.2
+# By the length of the run. A long one is granted more, so that chains that are slow but settled can pass.
+_MEMORY = {80: 0.2, 200: 0.5}
 # More chains than this would detect movements too small to matter, so they tighten no limit.
 _MOST_CHAINS = 12
 # The chance of a false alarm that each of R-hat and drift may spend over all statistics.
@@ -168,13 +169,14 @@ def _worst(column: str, chains: Sequence[Trace], z: float, alike: bool) -> dict[
     if not usable.any():
         return None
     values, (m, points, _) = values[:, :, usable], values.shape
-    checks = {"drift": (drift(values), z)}
+    memory = float(np.interp(first.sweeps, list(_MEMORY), list(_MEMORY.values())))
+    checks = {"drift": (drift(values, memory), z)}
     if m > 1 and points > 3 and alike:
         apart = values.mean(axis=1).var(axis=0, ddof=1) > _NOISE**2 * f_quantile(z, m - 1, np.inf)
         rhats = np.ones(len(apart))
         if apart.any():
             rhats[apart] = split_rhat(values[:, :, apart])
-        checks["R-hat"] = rhats, _rhat_limit(z, min(m, _MOST_CHAINS), points // 2)
+        checks["R-hat"] = rhats, _rhat_limit(z, min(m, _MOST_CHAINS), points // 2, memory)
     check, (scores, limit) = max(checks.items(), key=lambda item: item[1][0].max() / item[1][1])
     if scores.max() <= limit:
         return None
@@ -183,10 +185,10 @@ def _worst(column: str, chains: Sequence[Trace], z: float, alike: bool) -> dict[
     return {"column": column, "statistic": statistic, "check": check, "value": value, "limit": limit}
 
 
-def drift(values: np.ndarray) -> np.ndarray:
+def drift(values: np.ndarray, memory: float) -> np.ndarray:
     """The chains' common slope as a z score. `values` has shape (chains, points, statistics)."""
     m, points, _ = values.shape
-    slope, off_curve, within_noise, curve_noise = _trend(points)
+    slope, off_curve, within_noise, curve_noise = _trend(points, memory)
     centred = values - values.mean(axis=1, keepdims=True)
     common = centred.mean(axis=0)
     squares = np.square(centred - common).sum(axis=(0, 1)) + m * np.square(off_curve @ common).sum(axis=0)
@@ -194,16 +196,16 @@ def drift(values: np.ndarray) -> np.ndarray:
     return np.abs(slope @ common) * np.sqrt(min(m, _MOST_CHAINS) / np.maximum(variance, _NOISE**2))
 
 
-def _correlations(points: int) -> np.ndarray:
-    return _MEMORY ** np.abs(np.arange(points) - np.arange(points)[:, None])
+def _correlations(points: int, memory: float) -> np.ndarray:
+    return memory ** np.abs(np.arange(points) - np.arange(points)[:, None])
 
 
 @cache
-def _trend(points: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+def _trend(points: int, memory: float) -> tuple[np.ndarray, np.ndarray, float, float]:
     """For a well-mixed chain of unit variance: slope weights of unit variance, the projection off a
     parabola, and the expected sums of squares about the mean and about the parabola.
     """
-    times, correlations = np.linspace(-1, 1, points), _correlations(points)
+    times, correlations = np.linspace(-1, 1, points), _correlations(points, memory)
     curve = np.linalg.qr(np.vander(times, 3))[0]
     off_curve = np.eye(points) - curve @ curve.T
     slope = times / np.sqrt(times @ correlations @ times)
@@ -229,8 +231,8 @@ def split_rhat(values: np.ndarray) -> np.ndarray:
     return np.sqrt((half - 1) / half + (between + 1e-6 / half) / (within + 1e-6))
 
 
-def _rhat_limit(z: float, m: int, half: int) -> float:
-    between = _correlations(half).mean()
+def _rhat_limit(z: float, m: int, half: int, memory: float) -> float:
+    between = _correlations(half, memory).mean()
     within = (1 - between) * half / (half - 1)
     return ((half - 1) / half + between / within * f_quantile(z, 2 * m - 1, 2 * m * (half - 1))) ** 0.5
 
