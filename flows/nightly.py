@@ -12,6 +12,3 @@ from micefleet.orchestration.flow import job_flow
 from micefleet.settings.job import load_job
 
 nightly = job_flow(load_job(Path(__file__).parent / "jobs" / "visits.yaml"))
-
-if __name__ == "__main__":
-    nightly()

@@ -147,7 +147,9 @@ def test_a_backfill_goes_past_a_failed_gate(servers, alerts, tmp_path):
     assert [alert["alert"] for alert in alerts] == ["gate-warning", "gate-failed", "gate-warning"]
     assert sorted(path.name[-2:] for path in (tmp_path / "exported").iterdir()) == ["01", "03"]
     assert (tmp_path / "out/date=2027-01-02/results/report.html").exists()
-    assert len(find(servers, "artifacts", **of_run("backfill-2027-01-02"))) == 4
+    shown = {artifact["key"] for artifact in find(servers, "artifacts", **of_run("backfill-2027-01-02"))}
+    assert {"backfill-checks", "backfill-pooled-pressure"} <= shown
+    assert "Retry 1/" not in log
     assert latest(tmp_path, "backfill") == "2027-01-03"
 
 
@@ -204,6 +206,22 @@ def test_a_second_run_waits_while_the_first_outlives_a_worker(servers, alerts, t
 
 
 @pytest.mark.slow
+def test_a_lost_scheduler_is_retried_with_a_new_connection(servers, alerts, tmp_path):
+    deliver(tmp_path, "2027-01-01")
+    job = write_job(tmp_path, "lost", sweeps=300, alerts=ALERTS, retries={"times": 20, "delay_seconds": 1})
+    impatient = servers.environment | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s"}
+    with Process([*COMMAND, "run", job, "--date", "2027-01-01"], impatient) as process:
+        process.wait_until(lambda: "Imputing" in process.log, "the chains had started")
+        for each in (servers.dask.scheduler, *servers.dask.workers):
+            each.kill()
+        process.wait_until(lambda: "Retry 1/20" in process.log, "the night was tried again")
+        servers.dask.scheduler.start()
+        servers.dask.add_workers(2)
+        assert process.popen.wait(180) == 0, process.log
+    assert (latest(tmp_path, "lost"), alerts) == ("2027-01-01", [])
+
+
+@pytest.mark.slow
 def test_a_stopped_run_frees_the_cluster(servers, alerts, tmp_path):
     deliver(tmp_path, "2027-01-01")
     job = write_job(tmp_path, "stopped", m=4, sweeps=ENDLESS, alerts=ALERTS)
@@ -243,9 +261,14 @@ def test_serve_keeps_a_late_runs_date_through_a_restart_and_obeys_cancel(servers
         os.kill(service.pid, signal.SIGTERM)
         assert service.popen.wait(90) == 0
         assert not servers.api.get(f"/deployments/{deployment['id']}").json()["paused"]
-        before = len(service.log)
-        service.start()
-        service.wait_until(lambda: "Imputing" in service.log[before:], "the run had resumed")
+        for killed in (True, False):
+            before = len(service.log)
+            service.start()
+            service.wait_until(
+                lambda before=before: "Imputing" in service.log[before:], "the run had resumed"
+            )
+            if killed:
+                service.kill()
 
         servers.api.post(f"/flow_runs/{late['id']}/set_state", json={"state": {"type": "CANCELLING"}})
         wait_until(lambda: states(servers, f"served-{day}") == ["CANCELLED"], "the run to be cancelled")

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from micefleet.settings import Cluster, Settings, validate
+from micefleet.settings.environment import with_environment
 
 
 def settings_from(options: Namespace) -> Settings:
@@ -28,15 +29,11 @@ def settings_from(options: Namespace) -> Settings:
 
 def cluster_from(options: Namespace, configured: Cluster | None = None) -> Cluster:
     """Flags come first, then the job's scheduler, then the environment's, then the job's local workers."""
-    chosen = (configured or Cluster()).model_dump()
-    flags = _given(options, "workers", "memory_limit", "scheduler")
-    local = flags.keys() - {"scheduler"}
-    scheduler = flags.get("scheduler") or chosen["scheduler"] or os.environ.get("DASK_SCHEDULER_ADDRESS")
-    if local:
-        chosen["scheduler"] = None
-    elif scheduler:
-        chosen |= {"scheduler": scheduler, "workers": None, "memory_limit": None}
-    return validate(Cluster, chosen | flags)
+    chosen, flags = configured or Cluster(), _given(options, "workers", "memory_limit", "scheduler")
+    if not flags:
+        return with_environment(chosen)
+    replaced = ["workers", "memory_limit"] if "scheduler" in flags else ["scheduler"]
+    return validate(Cluster, chosen.model_dump() | dict.fromkeys(replaced) | flags)
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:

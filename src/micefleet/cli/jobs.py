@@ -4,7 +4,6 @@ import os
 from argparse import Namespace
 from importlib.resources import files
 
-from micefleet.cli.choices import cluster_from
 from micefleet.errors import InputError
 from micefleet.orchestration import calendar
 from micefleet.orchestration.night import require_runnable
@@ -12,7 +11,7 @@ from micefleet.settings.job import Job, load_job
 
 
 def run(options: Namespace) -> None:
-    job = _prepared(options.job, options)
+    job = _prepared(options.job)
     if options.until and not options.date:
         raise InputError("--until ends a range of dates; give its start with --date.")
     dates = calendar.backfill_dates(job, options.date, options.until) if options.until else None
@@ -26,7 +25,7 @@ def run(options: Namespace) -> None:
 
 
 def serve(options: Namespace) -> None:
-    jobs = [_prepared(path, options) for path in options.jobs]
+    jobs = [_prepared(path) for path in options.jobs]
     for position, job in enumerate(jobs):
         for other in jobs[:position]:
             if job.name == other.name or job.output == other.output:
@@ -40,11 +39,11 @@ def serve(options: Namespace) -> None:
     serving.serve(jobs, (options.health_host, options.health_port) if options.health_port else None)
 
 
-def _prepared(path: str, options: Namespace) -> Job:
+def _prepared(path: str) -> Job:
     job = load_job(path)
     require_runnable(job)
     # Through the environment, so that the process of each scheduled run logs in the same way.
     os.environ.setdefault(
         "PREFECT_LOGGING_SETTINGS_PATH", str(files("micefleet.orchestration") / "logging.yml")
     )
-    return job.model_copy(update={"cluster": cluster_from(options, job.cluster)})
+    return job

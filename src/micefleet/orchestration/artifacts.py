@@ -32,7 +32,9 @@ def _optional() -> Iterator[None]:
 
 def as_text(text: str) -> str:
     """Prefect renders cells as Markdown. With character references, a name makes no link, image or tag."""
-    return re.sub(r"[<>&*`\\|~\n]|\](?=[(\[:])|(?<!\w)_|:(?=//)", lambda found: f"&#{ord(found[0])};", text)
+    return re.sub(
+        r"[<>&*`\\|\n]|~(?=~)|\](?=[(\[:])|(?<!\w)_|:(?=//)", lambda found: f"&#{ord(found[0])};", text
+    )
 
 
 def _table(night: Night, key: str, description: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -23,6 +23,7 @@ from micefleet.orchestration.night import Night, require_runnable
 from micefleet.pipeline.advancing import SubmitChain
 from micefleet.run import Run
 from micefleet.settings import Cluster
+from micefleet.settings.environment import with_environment
 from micefleet.settings.job import Job
 
 #: The message with which Prefect cancels the runs of a runner that is told to stop.
@@ -92,6 +93,7 @@ def _attempt(night: Night) -> None:
 
 def on_dask(cluster: Cluster) -> Cluster:
     """Chains are Prefect tasks on Dask, so with no cluster named, one is started."""
+    cluster = with_environment(cluster)
     if cluster.scheduler or cluster.workers:
         return cluster
     return cluster.model_copy(update={"workers": machine_cores()})

@@ -20,6 +20,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
 from micefleet.errors import InputError, StoreError
+from micefleet.settings.environment import with_environment
 from micefleet.settings.job import Job
 
 _START_SECONDS = 300
@@ -33,7 +34,7 @@ def prefect_server(jobs: Sequence[Job], scheduling: bool = False) -> Iterator[No
         _wait_for_api(_START_SECONDS if scheduling else 0)
         yield
         return
-    for address in filter(None, (job.cluster.scheduler for job in jobs)):
+    for address in filter(None, (with_environment(job.cluster).scheduler for job in jobs)):
         if urlsplit("//" + address.rpartition("://")[2]).hostname not in ("127.0.0.1", "localhost", "::1"):
             raise InputError(
                 f"The workers of {address} could not reach a Prefect server started on this machine; "

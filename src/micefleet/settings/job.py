@@ -215,6 +215,12 @@ class Job(Settings):
     alerts: Alerts = Field(default_factory=Alerts)
     retries: Retries = Field(default_factory=Retries)
 
+    @field_validator("m", mode="before")
+    @classmethod
+    def _unquoted(cls, m: Any) -> Any:
+        """Templates often write numbers in quotes."""
+        return int(m) if isinstance(m, str) and m.isdecimal() else m
+
     @model_validator(mode="after")
     def _nights_stay_apart(self) -> Self:
         written = [self.output, *(export.to for export in self.exports)] if self.output else []

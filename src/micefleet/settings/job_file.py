@@ -22,6 +22,13 @@ _SCALARS = {
     "merge": r"<<",
 }
 
+_SLIPS = {
+    rb" *\t": "is indented with a tab; use spaces",
+    rb"[^#]*\xc2\xa0": "has a no-break space; use a plain one",
+    rb"```": "is a Markdown fence; remove it",
+    rb"[^#]*: \{date": "starts a path with {date}; put the path in quotes",
+}
+
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {
@@ -71,10 +78,13 @@ def to_yaml(settings: dict[str, Any]) -> str:
 
 
 def _problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    line = error.problem_mark.line if error.problem_mark else 0
-    if any(re.match(rb" *\t", text) for text in content.splitlines()[line : line + 1]):
-        return f"line {line + 1} is indented with a tab; use spaces"
-    return f"{error.problem} on line {line + 1}"
+    """The parser notices these slips a line late at most, and in words that do not name them."""
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    for number, text in list(enumerate(content.splitlines()[:line], 1))[-2:]:
+        for pattern, slip in _SLIPS.items():
+            if re.match(pattern, text):
+                return f"line {number} {slip}"
+    return f"{error.problem} on line {line}"
 
 
 def _check_size(content: bytes) -> None:

@@ -28,7 +28,7 @@ def test_flags_are_laid_over_the_job(settings):
         methods={"count": "norm", "continuous": "norm"},
         columns={
             "bmi": {"method": "norm", "bounds": [10, 80]},
-            "a.b": {"kind": "datetime", "bounds": ["date('2027-01-01')", None]},
+            "a.b": {"kind": "datetime", "bounds": ["2027-01-01", None]},
         },
     )
 

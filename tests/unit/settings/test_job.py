@@ -72,7 +72,7 @@ def test_anchors_and_merges_work(load):
 
 def test_empty_sections_and_windows_files_load(load):
     assert load("m: 3\r\ncolumns:\r\nexports:\r\n".encode("utf-8-sig")).m == 3
-    assert load("m: 3\n".encode("utf-16")).m == 3
+    assert load("m: '3'\n".encode("utf-16")).m == 3
 
 
 def test_written_yaml_reads_back_the_same():
@@ -106,7 +106,9 @@ REFUSALS = {
     "- m": "holds no settings",
     "m: !!python/object/apply:os.getpid []": "has a YAML tag",
     "m: &a [*a]": "names no finished anchor",
-    "output: {date}/x": "as YAML",
+    "output: {date}/x": "put the path in quotes",
+    "m:\xa03\nseed: 1": "line 1 has a no-break space",
+    "```yaml\nm: 3": "Markdown fence",
     "columns: {a: {bounds: [2027-13-45, null]}}": "month",
     "input: 'a/{day}'": "'{day}' is not a date field",
     "input: 'a/{date.__class__}'": "is not a date field",
