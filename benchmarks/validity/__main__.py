@@ -99,7 +99,7 @@ def table(results):
     lines = []
     for name, cell in CELLS.items():
         ours = latest(results, "micefleet", name)
-        notes = "†" * (ours["round"] == 2).any() + "‡" * (cell.claim == "wrong")
+        notes = "†" * (2 in ours["round"].array) + "‡" * (cell.claim == "wrong")
         for estimand, met in cell.meets_claim(ours).items():
             first = estimand == cell.estimands[0]
             figures = _figures(ours, estimand)

@@ -13,12 +13,13 @@ from uuid import uuid4
 
 import dask
 import psutil
+import pyarrow as pa
 from distributed import Client, KilledWorker, Worker, get_worker
 
 from micefleet.cluster.chains import topic
 from micefleet.cluster.local import local_cluster, silenced
 from micefleet.cluster.residence import STOPPING_SECONDS, BlocksLost, Job, Stopped, release
-from micefleet.cluster.scratch import make_room
+from micefleet.cluster.scratch import make_room, trim_allocators
 from micefleet.cluster.threads import in_order, machine_memory
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import without_secrets
@@ -32,6 +33,7 @@ from micefleet.version import __version__
 _WORKER_WAIT_SECONDS = 600
 # About the most that a task takes to decode and deal a stripe.
 _TASK_BYTES = 300_000_000
+_TIGHT_BYTES = 4_000_000_000
 _LOST = "The Dask scheduler was lost; run again to resume."
 # Stripes of a table in the client's memory have no other way to the workers.
 _LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1TB"}
@@ -61,8 +63,13 @@ async def _halt(keys: Sequence[str], token: str | None, dask_worker: Worker) -> 
 
 def _with_room(function: Callable[[Any], Result], item: Any) -> Result:
     limit = get_worker().memory_manager.memory_limit
-    if limit and limit - psutil.Process().memory_info().rss < max(limit / 2, _TASK_BYTES):
-        make_room()
+    if limit and limit < _TIGHT_BYTES:
+        # Arrow's own allocator keeps hundreds of megabytes that only the thread that took them can return.
+        pa.set_memory_pool(pa.system_memory_pool())
+    # Decoded pieces of the input go last, since neighbouring stripes would each decode them again.
+    for free in (trim_allocators, make_room):
+        if limit and limit - psutil.Process().memory_info().rss < max(0.4 * limit, _TASK_BYTES):
+            free()
     return function(item)
 
 

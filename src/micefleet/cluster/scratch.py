@@ -21,6 +21,10 @@ _SEGMENT_BYTES = 64 << 20
 def make_room() -> None:
     """Give back what the last stage left with caches and allocators, since a worker's limit counts it."""
     CACHE.clear()
+    trim_allocators()
+
+
+def trim_allocators() -> None:
     pa.default_memory_pool().release_unused()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
