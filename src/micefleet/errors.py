@@ -1,4 +1,4 @@
-"""The errors that users see."""
+"""The errors that users see, and the wording that messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -18,6 +18,10 @@ class DamageError(StoreError):
 
 class QualityError(RuntimeError):
     """A run finished, but failed a quality check."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -47,6 +47,20 @@ def test_the_target_is_still_recovered(change, method):
     assert np.corrcoef(mean, truth.y[ordinary.index][ordinary.y.isna()])[0, 1] > 0.83
 
 
+def test_an_outlier_is_not_passed_on_to_the_gaps_in_its_row():
+    table = hide(linear_table())
+    row = table.y.isna().idxmax()
+    drawn = micefleet.impute(with_outlier(table, "x", row), methods={"continuous": "norm"}).complete(0).y[row]
+    assert table.y.median() < drawn < 3 * table.y.max()
+
+
+def test_dates_stay_within_the_calendar():
+    x = np.random.default_rng(0).standard_normal(200)
+    days = pd.Series((np.datetime64("2024-01-01") + (100 * x).astype("m8[D]")).tolist()).mask(x == x.max())
+    table = pd.DataFrame({"x": np.where(x == x.max(), 1e5, x), "day": days})
+    assert micefleet.impute(table, methods={"datetime": "norm"}).complete(0).day.max().year == 9999
+
+
 def test_an_outlier_does_not_flatten_a_logistic_model():
     truth = linear_table().assign(y=lambda t: (t.y > 1) * 1.0)
     table = hide(truth)

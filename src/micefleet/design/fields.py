@@ -18,6 +18,8 @@ from micefleet.schema import Margin
 Values = Mapping[str, np.ndarray]
 #: Among values, the key of an int64 that identifies each row.
 IDENTITIES = "\0identities"
+# A value this many times the usual range away from the rest would decide any fit by itself.
+_WILD = 1e6
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,22 @@ class Field:
         raw = self.raw(values)
         cells = np.empty(raw.shape, np.float32)
         for slot, row in enumerate(raw):
-            standardise(np.require(row, np.float64, "CW"), self.centres[slot], self.scales[slot], cells[slot])
+            standardise(
+                np.require(row, float, ["C", "W"]), self.centres[slot], self.scales[slot], cells[slot]
+            )
         return cells
+
+
+@dataclass(frozen=True)
+class Fenced(Field):
+    """A wild value predicts as the nearest ordinary one would, since no model has seen its like."""
+
+    fence: tuple[float, float]
+    ordinary: tuple[float, float]
+
+    def raw(self, values: Values) -> np.ndarray:
+        cells = super().raw(values)
+        return np.select([cells < self.fence[0], cells > self.fence[1]], self.ordinary, cells)
 
 
 @dataclass(frozen=True)
@@ -89,9 +105,24 @@ def robust_spread(quantiles: np.ndarray) -> float:
     return float(np.median(distances)) if len(distances) else 0.0
 
 
+def fence(margin: Margin) -> tuple[float, float] | None:
+    """Limits that shut out a few wild values. A column that simply spans many magnitudes has none."""
+    support = margin.support
+    if len(support) < 5:
+        return None
+    low, high = support[[len(support) // 5, -1 - len(support) // 5]].tolist()
+    low, high = low - _WILD * (high - low), high + _WILD * (high - low)
+    wild = int((support < low).sum() + (support > high).sum())
+    rare = wild <= 3 or low <= margin.quantile(0.005) <= margin.quantile(0.995) <= high
+    return (low, high) if wild and rare else None
+
+
 def number_field(name: str, margin: Margin) -> Field:
-    spread = robust_spread(margin.quantiles) or 1.0
-    return Field(name, (name,), (name,), np.array([margin.quantile(0.5)]), np.array([spread]))
+    centres, scales = np.array([margin.quantile(0.5)]), np.array([robust_spread(margin.quantiles) or 1.0])
+    if not (limits := fence(margin)):
+        return Field(name, (name,), (name,), centres, scales)
+    ordinary = margin.support[(limits[0] <= margin.support) & (margin.support <= limits[1])]
+    return Fenced(name, (name,), (name,), centres, scales, limits, (ordinary[0], ordinary[-1]))
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,8 @@ def _twins(evidence: Evidence, name: str) -> Iterator[Sign]:
         yield (
             "frozen_twins",
             (
-                f"it is all but determined by {twin!r}, which is missing in the same rows, so both keep their "
-                f"starting values and ignore {listed(map(repr, sorted(unseen - {twin})))}; "
+                f"it is all but determined by {twin!r}, which is missing in the same rows, so both keep "
+                f"their starting values and ignore {listed(map(repr, sorted(unseen - {twin})))}; "
                 f"set its exclude to {[twin]}"
             ),
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from micefleet.design.fields import Design
+from micefleet.design.fields import Design, fence
 from micefleet.errors import InputError
 from micefleet.limits import MAX_DESIGN_WIDTH
 from micefleet.methods import Target, method_named
@@ -16,9 +16,6 @@ from micefleet.planning.survey import Findings, Survey
 from micefleet.sampler.plan import Plan, Step
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings
-
-# A value this many times the usual range away from the rest would decide any fit by itself.
-_WILD = 1e6
 
 
 @dataclass(frozen=True)
@@ -72,9 +69,9 @@ class Planner:
             made[name] = steps.make(name, models[name], unfilled)
         first = [name for name in self.settings.visit_order if name in made]
         fences = {
-            column.name: fence
+            column.name: limits
             for column in self.schema.modelled
-            if not column.categorical and (fence := _fence(self.margins[column.name]))
+            if not column.categorical and (limits := fence(self.margins[column.name]))
         }
         for name, (low, high) in fences.items():
             notes[name].append(f"rows outside {low:.3g} to {high:.3g} are not fitted on")
@@ -169,15 +166,3 @@ class _Steps:
         return replace(
             target, slot=slot, centre=float(self.design.centres[slot]), scale=float(self.design.scales[slot])
         )
-
-
-def _fence(margin: Margin) -> tuple[float, float] | None:
-    """Limits that shut out a few wild values. A column that simply spans many magnitudes has none."""
-    support = margin.support
-    if len(support) < 5:
-        return None
-    low, high = support[[len(support) // 5, -1 - len(support) // 5]].tolist()
-    low, high = low - _WILD * (high - low), high + _WILD * (high - low)
-    wild = int((support < low).sum() + (support > high).sum())
-    rare = wild <= 3 or low <= margin.quantile(0.005) <= margin.quantile(0.995) <= high
-    return (low, high) if wild and rare else None

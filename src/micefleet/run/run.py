@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from micefleet import tables
 from micefleet.cluster.threads import ThreadWorkers
 from micefleet.design.terms import Term
+from micefleet.errors import counted
 from micefleet.inference.analyses import Analyses
 from micefleet.locations import Location
 from micefleet.planning.congeniality import ignores
@@ -118,7 +119,7 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
             if left:
                 why = "outside only_where" if given.only_where else "derive has no value there"
                 lines.append(
-                    f"Column {name!r} still has {left:,} gaps: "
+                    f"Column {name!r} still has {counted(left, 'gap')}: "
                     f"{why if each['method'] else 'it is carried through, as ' + each['note']}."
                 )
             elif each["note"] and "selected" not in each["note"]:
@@ -131,10 +132,11 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
             manifest["convergence"]["converged"]
         ]
         columns = sum(bool(each["method"]) for each in manifest["columns"])
-        applied = manifest.get("applied")
-        how = f"from the models of {applied['run']}" if applied else f"{self.sweeps} sweeps, {verdict}"
-        head = f"{self.m} imputations of {self.schema.rows:,} rows: "
-        head += f"{filled:,} gaps filled in {columns:,} columns, {how}."
+        how = f"{counted(self.sweeps, 'sweep')}, {verdict}"
+        if applied := manifest.get("applied"):
+            how = f"from the models of {applied['run']}"
+        head = f"{counted(self.m, 'imputation')} of {counted(self.schema.rows, 'row')}: "
+        head += f"{counted(filled, 'gap')} filled in {counted(columns, 'column')}, {how}."
         return "\n".join([head, *lines])
 
     def __repr__(self) -> str:

@@ -10,6 +10,9 @@ from micefleet.sampler.block import Current
 from micefleet.sampler.plan import Plan, Step
 from micefleet.schema import Column
 
+# In seconds: the days that Python's dates can hold in every time zone.
+_CALENDAR = np.array(["0001-01-02", "9999-12-30"], "M8[s]").astype(np.int64).tolist()
+
 
 def _per_row(expression: Expression, current: Current) -> np.ndarray:
     return np.broadcast_to(
@@ -41,18 +44,17 @@ def legalise(column: Column, values: np.ndarray) -> np.ndarray:
     dtype = np.dtype(column.dtype)
     if dtype.kind == "f":
         return values.clip(np.finfo(dtype).min, np.finfo(dtype).max).astype(dtype).astype(np.float64)
-    return values.clip(*dtype_limits(column))
+    return values.clip(*_limits(column))
 
 
-def dtype_limits(column: Column) -> tuple[float, float]:
+def _limits(column: Column) -> tuple[float, float]:
     dtype = np.dtype(column.dtype)
-    if dtype.kind == "f":
-        return -np.inf, np.inf
     limits = np.iinfo(dtype if dtype.kind in "iu" else np.int64)
     # Keep clear of the ends of 64-bit types, which float64 rounds out of range.
     margin = 2**50 if dtype.itemsize == 8 and not column.origin else 4096 * (dtype.itemsize == 8)
     low, high = limits.min + margin * (limits.min < 0), limits.max - margin
-    return (low - column.origin) * column.unit, (high - column.origin) * column.unit
+    first, last = (low - column.origin) * column.unit, (high - column.origin) * column.unit
+    return (max(first, _CALENDAR[0]), min(last, _CALENDAR[1])) if dtype.kind == "M" else (first, last)
 
 
 def bounds(plan: Plan, name: str, current: Current) -> tuple[np.ndarray, np.ndarray]:
