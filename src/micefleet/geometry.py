@@ -11,7 +11,7 @@ import numpy as np
 
 _BLOCK_ROWS = (65_536, 262_144)
 _USUAL_ROWS = 131_072
-_BLOCK_BYTES = 64 << 20
+_BLOCK_BYTES = 128 << 20
 _STRIPE_BYTES = (24 << 20, 256 << 20)
 # Blocks and stripes grow before there are more of them than this, since each pair of the two is a read.
 _FEW = 256, 1024

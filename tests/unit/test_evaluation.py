@@ -18,9 +18,9 @@ def known_law(rows):
 
 def test_scores_match_their_known_values():
     report = micefleet.evaluate(
-        known_law(8_000), share=0.05, sweeps=3, methods={"continuous": "norm"}, fit_where="x > -99"
+        known_law(40_000), share=0.05, sweeps=3, methods={"continuous": "norm"}, fit_where="x > -99"
     )
-    assert report.index.tolist() == ["y", "coin"] and report.cells.tolist() == [400, 400]
+    assert report.index.tolist() == ["y", "coin"] and report.cells.tolist() == [2000, 2000]
     y, coin = report.loc["y"], report.loc["coin"]
     assert (y.error, y.baseline_error) == pytest.approx((1.1**0.5, 5**0.5), rel=0.1)
     assert (y.score, y.baseline_score) == pytest.approx((np.pi**-0.5, (5 / np.pi) ** 0.5), rel=0.1)

@@ -1,5 +1,6 @@
 """The `micefleet` command. Each command imports what it needs only when it is chosen."""
 
+import gc
 import logging
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from micefleet import logs
 from micefleet.cli.arguments import build_parser
@@ -27,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = build_parser().parse_args(arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            getattr(import_module(f"micefleet.cli.{options.module}"), options.command)(options)
+            getattr(_load(options.module), options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has seen enough. Without this, Python complains again when it flushes on exit.
@@ -45,6 +47,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, on_termination)
     return 0
+
+
+def _load(module: str) -> ModuleType:
+    """Imports make no garbage, and searching them for it would take a tenth of a short command's time."""
+    gc.disable()
+    try:
+        return import_module(f"micefleet.cli.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _fail(message: str, code: int) -> int:

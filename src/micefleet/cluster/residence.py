@@ -151,7 +151,7 @@ class Residence:
         chain, check = attempt.partition("/")[0], partial(self._check_held, attempt, blocks)
         self._drop(lambda other, _: other != attempt and other.partition("/")[0] == chain)
         self._shards[attempt, blocks] = None
-        spaces = self._spaces(len(blocks), resident, 4 * self.plan.design.width)
+        spaces = self._spaces(len(blocks), resident, self.plan.design.row_bytes)
         own = []
         for observed, space in zip(self.observed(blocks, resident), spaces, strict=True):
             own.append(Block(self.plan, observed, space))
@@ -202,7 +202,7 @@ def settle_in(job: Job, scratch_folder: str, known: tuple[Identity, Plan] | None
             residence = _residences[job.token, scratch_folder] = Residence(
                 job, identity, plan, scratch_folder
             )
-            if not known or job.footprint.scratch_bytes:
+            if not (known and job.footprint.small):
                 make_room()
             if not known:
                 single_threaded_blas()

@@ -1,16 +1,18 @@
-"""The design: one float32 matrix that serves every column's model.
+"""The design: one matrix that serves every column's model.
 
 Slot 0 is the intercept. Each field owns a run of slots, computed from the current values of its source
-columns. A cell with no value is 0.
+columns. Numbers come first, as float32, and then indicators, as bits. A cell with no value is 0.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from micefleet.design.terms import Term
+from micefleet.numerics.jit import WIDE
 from micefleet.numerics.kernels import standardise
 from micefleet.numerics.matrix import padded
 from micefleet.schema import Margin
@@ -130,30 +132,67 @@ class Design:
     fields: tuple[Field, ...]
 
     @cached_property
-    def firsts(self) -> list[int]:
-        """The first slot of each field, then the number of slots."""
-        return np.cumsum([1, *(len(field.names) for field in self.fields)]).tolist()
+    def size(self) -> int:
+        """The slots in use."""
+        return 1 + sum(len(field.names) for field in self.fields)
+
+    @cached_property
+    def numbers(self) -> int:
+        """The slots that hold float32, padding included."""
+        return padded(self.size - self._bits)
 
     @property
+    def _bits(self) -> int:
+        return sum(len(field.names) for field in self.fields if isinstance(field, Indicators))
+
+    @cached_property
     def width(self) -> int:
-        return padded(self.firsts[-1])
+        """All slots, padding included."""
+        return self.numbers + padded(self._bits, WIDE)
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.numbers + (self.width - self.numbers) // 8
+
+    @cached_property
+    def spans(self) -> list[range]:
+        """The slots of each field."""
+        spans, free = [], {False: 1, True: self.numbers}
+        for field in self.fields:
+            bits = isinstance(field, Indicators)
+            spans.append(range(free[bits], free[bits] + len(field.names)))
+            free[bits] = spans[-1].stop
+        return spans
+
+    def by_slot(self, intercept: Any, entries: Callable[[Field], Sequence[Any] | np.ndarray]) -> list[Any]:
+        """Each field's entries at its slots. Padding repeats the intercept's."""
+        listed = [intercept] * self.width
+        for field, span in zip(self.fields, self.spans, strict=True):
+            listed[span.start : span.stop] = entries(field)
+        return listed
 
     @cached_property
     def names(self) -> list[str]:
-        return ["Intercept", *(name for field in self.fields for name in field.names)]
+        return self.by_slot("Intercept", lambda field: field.names)
 
     @cached_property
     def centres(self) -> np.ndarray:
-        return np.concatenate([[0.0], *(field.centres for field in self.fields)])
+        return np.array(self.by_slot(0.0, lambda field: field.centres))
 
     @cached_property
     def scales(self) -> np.ndarray:
-        return np.concatenate([[1.0], *(field.scales for field in self.fields)])
+        return np.array(self.by_slot(1.0, lambda field: field.scales))
 
     def slots(self, fields: Iterable[int]) -> np.ndarray:
         """The intercept, then the slots of these fields."""
-        firsts = self.firsts
-        return np.array([0, *(slot for field in fields for slot in range(firsts[field], firsts[field + 1]))])
+        spans = self.spans
+        return np.array([0, *(slot for field in fields for slot in spans[field])])
+
+    def fields_in(self, slots: np.ndarray) -> list[Field]:
+        chosen = set(slots.tolist())
+        return [
+            field for field, span in zip(self.fields, self.spans, strict=True) if span and span[0] in chosen
+        ]
 
     def in_own_units(self, coefficients: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Coefficients, intercept first along the last axis, for the fields before standardising."""

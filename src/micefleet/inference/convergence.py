@@ -1,7 +1,7 @@
 """Whether the chains have run long enough.
 
 Each column is traced by the mean and spread (or level shares) of its imputed values and by its fitted
-coefficients, at up to six evenly spaced sweeps in the second half of the run. Limits are set for
+coefficients, at up to six evenly spaced sweeps in the later part of the run. Limits are set for
 chains whose correlation from one of these sweeps to the next is `_MEMORY`, and are shared out over all
 statistics. A movement counts only if it is also large beside the statistic's standard
 error, which keeps frozen and constant traces from raising an alarm.
@@ -20,7 +20,7 @@ from micefleet.methods import Record, Target
 from micefleet.sampler.plan import Plan
 
 #: With `sweeps="auto"`, the chains are judged after each of these.
-AUTO_SWEEPS = (10, 20, 40, 80, 120, 160, 200, 250, 320, 400)
+AUTO_SWEEPS = (10, 20, 40, 80, 120, 160, 200, 250, 320, 400, 500, 640)
 _POINTS = 6
 # By the length of the run. A long one is granted more, so that chains that are slow but settled can pass.
 _MEMORY = {80: 0.2, 200: 0.5}
@@ -67,7 +67,9 @@ class Verdict:
 
 def judged_sweeps(sweeps: int) -> np.ndarray:
     points = min(_POINTS, sweeps // 2 + 1)
-    return sweeps - max(sweeps // 10, 1) * np.arange(points)[::-1]
+    # A run is long because it mixes slowly, and then only a longer view tells a slow approach from noise.
+    spacing = sweeps // 8 if sweeps >= 80 else max(sweeps // 10, 1)
+    return sweeps - spacing * np.arange(points)[::-1]
 
 
 def updates(log: Record, plan: Plan) -> dict[str, np.ndarray]:

@@ -1,15 +1,17 @@
 """What findings and the report are made from. Its size does not grow with the table's rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from micefleet.design.fields import Indicators, TermField
+from micefleet.design.fields import Field, Indicators, TermField
 from micefleet.inference.convergence import Verdict, updates
 from micefleet.methods import Draw, Record, method_named
 from micefleet.methods.likelihood import LikelihoodMethod
 from micefleet.methods.norm import LinearMethod
+from micefleet.numerics.matrix import Matrix
 from micefleet.sampler.block import Block
 from micefleet.sampler.plan import Plan
 
@@ -56,15 +58,14 @@ class Evidence:
     @cached_property
     def slot_names(self) -> list[str]:
         """`Design.names` without rare labels."""
-        names = ["Intercept"]
-        for field in self.plan.design.fields:
-            if isinstance(field, Indicators):
-                names += [f"{field.label}[T.{self.label(field.label, code)}]" for code in field.codes]
-            elif isinstance(field, TermField) and any(map(self.has_rare_labels, field.sources)):
-                names += [field.label] * len(field.names)
-            else:
-                names += field.names
-        return names
+        return self.plan.design.by_slot("Intercept", self._safe_names)
+
+    def _safe_names(self, field: Field) -> Sequence[str]:
+        if isinstance(field, Indicators):
+            return [f"{field.label}[T.{self.label(field.label, code)}]" for code in field.codes]
+        if isinstance(field, TermField) and any(map(self.has_rare_labels, field.sources)):
+            return [field.label] * len(field.names)
+        return field.names
 
     def has_rare_labels(self, name: str) -> bool:
         counts = self.plan.margins[name].counts
@@ -78,11 +79,11 @@ class Evidence:
 
     def is_common(self, slot: int) -> bool:
         """Whether enough rows stand behind a slot for its coefficient to describe none of them."""
-        return int(np.count_nonzero(self.sample.x[:, slot])) >= FEWEST_SHOWN
+        return int(np.count_nonzero(Matrix.whole(self.sample.x, np.array([slot])).dense())) >= FEWEST_SHOWN
 
     @cached_property
     def slot_sources(self) -> list[tuple[str, ...]]:
-        return [(), *(field.sources for field in self.plan.design.fields for _ in field.names)]
+        return self.plan.design.by_slot((), lambda field: [field.sources] * len(field.names))
 
     def predictors(self, name: str) -> list[str]:
         """The columns that a column's last model reads."""
@@ -107,4 +108,6 @@ class Evidence:
 
     @cached_property
     def _slot_spreads(self) -> np.ndarray:
-        return self.sample.x[:: len(self.sample.x) // 2000 + 1].std(axis=0, dtype=np.float64)
+        x = self.sample.x
+        rows = np.arange(0, len(x), len(x) // 2000 + 1, dtype=np.int32)
+        return Matrix(x, rows, np.arange(x.width)).dense().std(axis=0, dtype=np.float64)

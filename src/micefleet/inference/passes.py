@@ -11,7 +11,7 @@ from micefleet.errors import InputError
 from micefleet.inference.basis import Basis
 from micefleet.inference.completed import CompletedTables
 from micefleet.inference.model import Model
-from micefleet.numerics.matrix import Matrix, padded
+from micefleet.numerics.matrix import Matrix, Packed, padded
 from micefleet.numerics.sums import add
 from micefleet.tasks import Mapper
 
@@ -43,11 +43,8 @@ class Design:
             if not cells.size:
                 continue
             cells[:-1] -= basis.centre[:-1, None]
-            rows = np.arange(cells.shape[1], dtype=np.int32)
-            matrix, y = (
-                Matrix(cells[:-1].T @ loadings, rows, np.arange(basis.width)),
-                cells[-1] - basis.centre[-1],
-            )
+            matrix = Matrix.whole(Packed.of(cells[:-1].T @ loadings), np.arange(basis.width))
+            y = cells[-1] - basis.centre[-1]
             if self.model.likelihood is None:
                 y -= matrix.scores(basis.guess[None])[0]
             yield Block(matrix, y)

@@ -1,4 +1,4 @@
-"""Compilation options, and eight-lane vector operations for numba kernels.
+"""Compilation options, and vector operations for numba kernels.
 
 Design rows are too short for the compiler's own vectoriser, and it may reorder sums. These operations
 compile to whatever SIMD the processor has, and always add in the same order.
@@ -16,8 +16,11 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic, models, register_model
 
 LANES = 8
+#: The lanes of `load_wide`, for loops that wait on arithmetic rather than on memory.
+WIDE = 16
 _INT32 = ir.IntType(32)
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Counting references costs more than the arithmetic, so numba's runtime is off. Kernels cannot allocate.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 class _QuickCache(FunctionCache):
@@ -48,43 +51,82 @@ def _operation(definition: Callable[..., Any]) -> Any:
 
 
 class _Vector(types.Type):
-    def __init__(self, dtype: types.Float) -> None:
-        self.dtype = dtype
-        super().__init__(name=f"Vector({dtype})")
+    def __init__(self, dtype: types.Float, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(name=f"Vector({dtype}, {lanes})")
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: _Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), LANES))
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.lanes))
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Pointer to the vector at a flat offset in a C-contiguous array."""
+def _address(context: Any, builder: Any, signature: Any, args: Any, content: Any) -> Any:
+    """Pointer to content of an LLVM type, at a flat offset in a C-contiguous array."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     offset = context.cast(builder, args[1], signature.args[1], types.intp)
-    vector = context.get_value_type(_Vector(signature.args[0].dtype))
-    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+    return builder.bitcast(builder.gep(data, [offset]), content.as_pointer())
 
 
 def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
 
 
+def _fold(builder: Any, vector: Any) -> Any:
+    half = vector.type.count // 2
+    return builder.fadd(
+        _shuffle(builder, vector, range(half)), _shuffle(builder, vector, range(half, 2 * half))
+    )
+
+
+def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = context.get_value_type(signature.return_type)
+    return builder.load(_address(context, builder, signature, args, vector), align=4)
+
+
 @_operation
 def load(_: Any, array: Any, offset: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4)
+    return _Vector(array.dtype)(array, offset), _emit_load
 
-    return _Vector(array.dtype)(array, offset), emit
+
+@_operation
+def load_wide(_: Any, array: Any, offset: Any) -> Any:
+    return _Vector(array.dtype, WIDE)(array, offset), _emit_load
+
+
+@_operation
+def load_bits(_: Any, array: Any, offset: Any) -> Any:
+    """The bits of a byte, lowest first, as float32 zeros and ones."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        byte = builder.load(_address(context, builder, signature, args, ir.IntType(8)))
+        vector = context.get_value_type(signature.return_type)
+        bits = builder.bitcast(byte, ir.VectorType(ir.IntType(1), LANES))
+        return builder.select(bits, vector([1.0] * LANES), vector([0.0] * LANES))
+
+    return _Vector(types.float32)(array, offset), emit
+
+
+@_operation
+def add_where_bits(_: Any, array: Any, offset: Any, addend: Any, total: Any) -> Any:
+    """The sum in those lanes whose bits are set, from a byte on, and `total` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.load(_address(context, builder, signature, args, ir.IntType(total.lanes)), align=1)
+        bits = builder.bitcast(word, ir.VectorType(ir.IntType(1), total.lanes))
+        return builder.select(bits, builder.fadd(args[3], args[2]), args[3])
+
+    return total(array, offset, total, total), emit
 
 
 @_operation
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=4)
+        builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=4)
 
-    return types.void(array, offset, _Vector(array.dtype)), emit
+    return types.void(array, offset, _Vector(array.dtype, vector.lanes)), emit
 
 
 @_operation
@@ -92,7 +134,7 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Ask for a cache line early. Any offset is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        address = _address(context, builder, signature, args, ir.IntType(8))
         shape = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
@@ -101,14 +143,21 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 @_operation
-def splat(_: Any, value: Any) -> Any:
-    """A number in every lane."""
+def splat(_: Any, value: Any, model: Any) -> Any:
+    """A vector of the model's type, with a number in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        empty = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
-        return _shuffle(builder, builder.insert_element(empty, args[0], _INT32(0)), [0] * LANES)
+        first = builder.insert_element(args[1].type(ir.Undefined), args[0], _INT32(0))
+        return _shuffle(builder, first, [0] * model.lanes)
 
-    return _Vector(value)(value), emit
+    return model(model.dtype, model), emit
+
+
+@_operation
+def wide_zeros(_: Any, array: Any) -> Any:
+    """In the array's precision."""
+    vector = _Vector(array.dtype, WIDE)
+    return vector(array), lambda context, *_: context.get_value_type(vector)(None)
 
 
 @_operation
@@ -120,7 +169,7 @@ def like(_: Any, array: Any, vector: Any) -> Any:
         wanted = context.get_value_type(signature.return_type)
         return args[1] if array.dtype == vector.dtype else change(args[1], wanted)
 
-    return _Vector(array.dtype)(array, vector), emit
+    return _Vector(array.dtype, vector.lanes)(array, vector), emit
 
 
 @_operation
@@ -136,7 +185,7 @@ def multiply(_: Any, left: Any, right: Any) -> Any:
 @_operation
 def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.fmuladd.v{LANES}f{left.dtype.bitwidth}"
+        name = f"llvm.fmuladd.v{left.lanes}f{left.dtype.bitwidth}"
         shape = ir.FunctionType(args[0].type, [args[0].type] * 3)
         return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), args)
 
@@ -144,19 +193,38 @@ def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 @_operation
-def fits_one_register(_: Any, array: Any) -> Any:
-    """Whether the array is float32, as a constant that the compiler can fold."""
-    return types.boolean(array), lambda *_: ir.IntType(1)(array.dtype == types.float32)
+def registers(_: Any, vector: Any) -> Any:
+    """How many registers the vector fills, as a constant that the compiler can fold."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = 512 if "+avx512f" in context.codegen().magic_tuple()[2] else 256
+        return context.get_constant(types.intp, vector.lanes * vector.dtype.bitwidth // bits)
+
+    return types.intp(vector), emit
+
+
+@_operation
+def count_below(_: Any, vector: Any, limits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered("<", *args), ir.IntType(vector.lanes))
+        return builder.zext(builder.ctpop(bits), context.get_value_type(types.intp))
+
+    return types.intp(vector, vector), emit
+
+
+@_operation
+def fold(_: Any, vector: Any) -> Any:
+    """The sum of the vector's two halves."""
+    half = _Vector(vector.dtype, vector.lanes // 2)
+    return half(vector), lambda context, builder, signature, args: _fold(builder, args[0])
 
 
 @_operation
 def lane_sum(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = args[0]
-        for half in (4, 2, 1):
-            sums = builder.fadd(
-                _shuffle(builder, sums, range(half)), _shuffle(builder, sums, range(half, 2 * half))
-            )
+        while sums.type.count > 1:
+            sums = _fold(builder, sums)
         return builder.extract_element(sums, _INT32(0))
 
     return vector.dtype(vector), emit

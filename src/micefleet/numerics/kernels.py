@@ -1,165 +1,243 @@
 """Passes over chosen rows of a design, each fusing the gather with its arithmetic.
 
-Throughout, `x` is C-contiguous float32 or float64 with a width that is a multiple of `LANES`, and `rows`
-is int32. Nothing here checks bounds: call these through `Matrix`.
+Throughout, `x` and `flags` are the two parts of a `Packed`, and `rows` is int32. Nothing here checks bounds:
+call these through `Packed` and `Matrix`.
 """
+
+from typing import Any
 
 import numpy as np
 
 from micefleet.numerics.jit import (
     LANES,
-    fits_one_register,
+    WIDE,
+    add_where_bits,
+    fold,
     inlined,
     kernel,
     lane_sum,
     like,
     load,
+    load_bits,
+    load_wide,
     multiply,
     multiply_add,
     plus,
     prefetch,
+    registers,
     splat,
     store,
+    wide_zeros,
 )
 
-_AHEAD = 16
+TILE_ROWS = 64
+_AHEAD = 64
 _LINE = 16
+RUN = 256
 
 
 @inlined
 def _prefetch_row(x: np.ndarray, rows: np.ndarray, position: int) -> None:
     width = x.shape[1]
     start = rows[np.uint64(min(position, len(rows) - 1))] * width
-    for offset in range(0, width, _LINE):
+    prefetch(x, start)
+    for offset in range(_LINE, width, _LINE):
         prefetch(x, start + offset)
 
 
+@inlined
+def _strip(x: np.ndarray, flags: np.ndarray, row: int, slot: int) -> Any:
+    """`LANES` cells of a row, from a slot that is a multiple of `LANES`."""
+    if slot < x.shape[1]:
+        return load(x, row * x.shape[1] + slot)
+    return like(x, load_bits(flags, row * flags.shape[1] + ((slot - x.shape[1]) >> 3)))
+
+
+@inlined
+def _cell(x: np.ndarray, flags: np.ndarray, row: int, slot: int) -> float:
+    if slot < x.shape[1]:
+        return x[np.uint64(row), np.uint64(slot)]
+    return flags[np.uint64(row), np.uint64((slot - x.shape[1]) >> 3)] >> (slot & 7) & 1
+
+
 @kernel
-def gram(x: np.ndarray, rows: np.ndarray, weights: np.ndarray, tiles: np.ndarray, total: np.ndarray) -> None:
+def gram(
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    tiles: np.ndarray,
+    total: np.ndarray,
+) -> None:
     """Set `total` to the sum of w x x'. No weights at all means 1 each.
 
-    `tiles` is work space of shape (2, height, width). Each run of `height` rows is summed in its
-    precision, and the runs are added in float64.
+    `total` is zeros, with its columns padded to a multiple of `WIDE`. `tiles` is flat zeros, with room for
+    two runs of `TILE_ROWS` such rows. Each run is summed in their precision, and the runs in float64.
     """
-    height, width = tiles.shape[1:]
-    # A tile is kept in strips of LANES columns, so that the innermost loop reads two short runs.
-    weighted = height * width if len(weights) else 0
-    cells_at, zero = tiles.ravel(), like(tiles, splat(0.0))
+    (width, stride), height = total.shape, TILE_ROWS
+    # A tile is kept in strips of WIDE columns, so that the innermost loop reads two short runs.
+    weighted = height * stride if len(weights) else 0
+    zero = wide_zeros(tiles)
+    # Eight sums at once hide the latency of each, and fill half the registers.
+    together = 8 // registers(zero)
+    share = 1 + 2 * height * WIDE * together // (width * stride)
     for first in range(0, len(rows), height):
         count, ahead = min(height, len(rows) - first), first + height
-        for t in range(count):
-            start = rows[first + t] * width
-            for j in range(0, width, LANES):
-                cells = like(tiles, load(x, start + j))
-                store(tiles, j * height + t * LANES, cells)
-                if weighted:
-                    store(
-                        tiles,
-                        weighted + j * height + t * LANES,
-                        multiply(cells, like(tiles, splat(weights[first + t]))),
-                    )
-        # Eight sums at once hide the latency of each, but in float64 only four fit the registers.
-        together = 8 if fits_one_register(tiles) else 4
-        share = -(-2 * height * LANES * together // (width * (width + LANES)))
         for j in range(0, width, LANES):
-            for i in range(0, j + LANES, together):
+            corner = (j & -WIDE) * height + (j & LANES)
+            for t in range(count):
+                cells = like(tiles, _strip(x, flags, rows[np.uint64(first + t)], j))
+                store(tiles, corner + t * WIDE, cells)
+                if weighted:
+                    cells = multiply(cells, splat(weights[np.uint64(first + t)], cells))
+                    store(tiles, weighted + corner + t * WIDE, cells)
+        for j in range(0, width, WIDE):
+            for i in range(j, width, together):
                 # The next tile's rows arrive while this one is multiplied.
                 for position in range(ahead, min(ahead + share, first + 2 * height)):
                     _prefetch_row(x, rows, position)
                 ahead += share
                 a = b = c = d = e = f = g = h = zero
-                left = cells_at[weighted + (i & -LANES) * height + (i & 4) :]
+                left = tiles[weighted + (i & -WIDE) * height + (i & WIDE - 1) :]
                 for t in range(count):
-                    cells, at = load(tiles, j * height + t * LANES), t * LANES
-                    a = multiply_add(splat(left[at]), cells, a)
-                    b = multiply_add(splat(left[at + 1]), cells, b)
-                    c = multiply_add(splat(left[at + 2]), cells, c)
-                    d = multiply_add(splat(left[at + 3]), cells, d)
-                    if together == 8:
-                        e = multiply_add(splat(left[at + 4]), cells, e)
-                        f = multiply_add(splat(left[at + 5]), cells, f)
-                        g = multiply_add(splat(left[at + 6]), cells, g)
-                        h = multiply_add(splat(left[at + 7]), cells, h)
+                    strip, at = load_wide(tiles, j * height + t * WIDE), t * WIDE
+                    a = multiply_add(splat(left[at], zero), strip, a)
+                    b = multiply_add(splat(left[at + 1], zero), strip, b)
+                    if together > 2:
+                        c = multiply_add(splat(left[at + 2], zero), strip, c)
+                        d = multiply_add(splat(left[at + 3], zero), strip, d)
+                    if together > 4:
+                        e = multiply_add(splat(left[at + 4], zero), strip, e)
+                        f = multiply_add(splat(left[at + 5], zero), strip, f)
+                        g = multiply_add(splat(left[at + 6], zero), strip, g)
+                        h = multiply_add(splat(left[at + 7], zero), strip, h)
                 sums = (a, b, c, d, e, f, g, h)
                 for k in range(together):
-                    corner = (i + k) * width + j
-                    store(total, corner, plus(load(total, corner), like(total, sums[k])))
+                    corner = (i + k) * stride + j
+                    store(total, corner, plus(load_wide(total, corner), like(total, sums[k])))
     for i in range(width):
         for j in range(i):
-            total[i, j] = total[j, i]
+            total[j, i] = total[i, j]
 
 
 @kernel
-def scores(x: np.ndarray, rows: np.ndarray, coefficients: np.ndarray, out: np.ndarray) -> None:
-    """out[s, i] = coefficients[s] . x[rows[i]], whatever other rows are asked for."""
-    width = x.shape[1]
-    for first in range(0, len(rows), 1024):
+def scores(
+    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, coefficients: np.ndarray, out: np.ndarray
+) -> None:
+    """out[s, i] = coefficients[s] . x[rows[i]], whatever other rows are asked for. `out` has 3 to spare."""
+    width, numbers, size = coefficients.shape[1], x.shape[1], flags.shape[1]
+    zeros = wide_zeros(x)
+    for first in range(0, len(rows), RUN):
+        stop = min(first + RUN, len(rows))
         for s in range(len(coefficients)):
-            for i in range(first, min(first + 1024, len(rows))):
-                _prefetch_row(x, rows, i + 2 * _AHEAD)
-                start = rows[i] * width
-                products = multiply(load(x, start), load(coefficients, s * width))
-                for j in range(LANES, width, LANES):
-                    products = multiply_add(load(x, start + j), load(coefficients, s * width + j), products)
-                out[s, i] = lane_sum(products)
+            for i in range(first, stop, 4):
+                for position in range(i + _AHEAD, i + _AHEAD + 4):
+                    _prefetch_row(x, rows, position)
+                # Four rows at once hide the latency of each sum. The last stands in for any past the end.
+                one, two = rows[np.uint64(i)], rows[np.uint64(min(i + 1, stop - 1))]
+                three, four = rows[np.uint64(min(i + 2, stop - 1))], rows[np.uint64(min(i + 3, stop - 1))]
+                e = f = g = h = zeros
+                for byte in range(0, size, 2):
+                    wide = load_wide(coefficients, s * width + numbers + 8 * byte)
+                    e = add_where_bits(flags, one * size + byte, wide, e)
+                    f = add_where_bits(flags, two * size + byte, wide, f)
+                    g = add_where_bits(flags, three * size + byte, wide, g)
+                    h = add_where_bits(flags, four * size + byte, wide, h)
+                a, b, c, d = fold(e), fold(f), fold(g), fold(h)
+                for j in range(0, numbers, LANES):
+                    strip = load(coefficients, s * width + j)
+                    a = multiply_add(load(x, one * numbers + j), strip, a)
+                    b = multiply_add(load(x, two * numbers + j), strip, b)
+                    c = multiply_add(load(x, three * numbers + j), strip, c)
+                    d = multiply_add(load(x, four * numbers + j), strip, d)
+                for k, products in enumerate((a, b, c, d)):
+                    out[s, np.uint64(i + k)] = lane_sum(products)
+
+
+@inlined
+def _add_rows(
+    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, weights: np.ndarray, total: np.ndarray
+) -> None:
+    """Add the sum of weights[i] x[rows[i]] to `total`, working in the precision of the weights."""
+    numbers, size, whole, zeros = x.shape[1], flags.shape[1], len(rows) & -2, wide_zeros(weights)
+    for j in range(0, numbers, LANES):
+        a = b = fold(zeros)
+        for i in range(0, whole, 2):
+            one, two = np.uint64(i), np.uint64(i + 1)
+            a = multiply_add(splat(weights[one], a), like(weights, load(x, rows[one] * numbers + j)), a)
+            b = multiply_add(splat(weights[two], a), like(weights, load(x, rows[two] * numbers + j)), b)
+        if whole < len(rows):
+            a = multiply_add(splat(weights[whole], a), like(weights, load(x, rows[whole] * numbers + j)), a)
+        store(total, j, plus(load(total, j), like(total, plus(a, b))))
+    for byte in range(0, size, 2):
+        c = d = zeros
+        for i in range(0, whole, 2):
+            one, two = np.uint64(i), np.uint64(i + 1)
+            c = add_where_bits(flags, rows[one] * size + byte, splat(weights[one], c), c)
+            d = add_where_bits(flags, rows[two] * size + byte, splat(weights[two], c), d)
+        if whole < len(rows):
+            c = add_where_bits(flags, rows[whole] * size + byte, splat(weights[whole], c), c)
+        j = numbers + 8 * byte
+        store(total, j, plus(load_wide(total, j), like(total, plus(c, d))))
 
 
 @kernel
-def weighted_sums(x: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Sum of weights[s, i] x[rows[i]]: runs of 256 rows in the precision of `x`, added in float64."""
-    width = x.shape[1]
-    total = np.zeros((len(weights), width))
-    run = np.zeros(width, x.dtype)
-    for first in range(0, len(rows), 256):
-        stop = min(first + 256, len(rows))
+def weighted_sums(
+    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, weights: np.ndarray, total: np.ndarray
+) -> None:
+    """Add the sum of weights[s, i] x[rows[i]] to total[s], in float64 between runs of rows."""
+    for first in range(0, len(rows), RUN):
+        run = slice(first, first + RUN)
         for s in range(len(weights)):
-            for i in range(first, stop - 1, 2):
-                _prefetch_row(x, rows, i + _AHEAD)
-                _prefetch_row(x, rows, i + _AHEAD + 1)
-                one, two = splat(weights[s, i]), splat(weights[s, i + 1])
-                start, next_start = rows[i] * width, rows[i + 1] * width
-                for j in range(0, width, LANES):
-                    pair = multiply_add(one, load(x, start + j), load(run, j))
-                    store(run, j, multiply_add(two, load(x, next_start + j), pair))
-            for j in range(width):
-                if (stop - first) & 1:
-                    run[j] += weights[s, stop - 1] * x[rows[stop - 1], j]
-                total[s, j] += run[j]
-                run[j] = 0
-    return total
+            _add_rows(x, flags, rows[run], weights[s][run], total[s])
 
 
 @kernel
-def replace(x: np.ndarray, rows: np.ndarray, first_slot: int, cells: np.ndarray, change: np.ndarray) -> None:
+def replace(
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    first_slot: int,
+    cells: np.ndarray,
+    change: np.ndarray,
+    moved: np.ndarray,
+    steps: np.ndarray,
+) -> None:
     """Write cells[s, i] to x[rows[i], first_slot + s].
 
     Unless `change` is empty, change[s] gains the sum of (new - old) times the mean of the old and new
     rows. Added to both its row and its column of a cross-product matrix, that brings it up to date.
+    `moved` and `steps` are work space for `RUN` rows.
     """
-    width = x.shape[1]
-    for i in range(len(rows)):
-        _prefetch_row(x, rows, i + _AHEAD)
-        row = np.int64(np.uint32(rows[i]))
+    height = min(RUN, 1 + 8192 // x.shape[1])
+    for first in range(0, len(rows), height):
+        run = rows[first : first + height]
         for s in range(len(cells)):
-            step = np.float64(cells[s, i]) - x[row, first_slot + s]
-            if len(change) and step != 0:
-                steps = splat(step)
-                for j in range(0, width, LANES):
-                    at = s * width + j
-                    store(
-                        change,
-                        at,
-                        multiply_add(steps, like(change, load(x, row * width + j)), load(change, at)),
-                    )
-                change[s, first_slot + s] += 0.5 * step * step
-            x[row, first_slot + s] = cells[s, i]
+            slot, new = first_slot + s, cells[s][first : first + height]
+            if len(change):
+                count, squares = 0, 0.0
+                for i in range(len(run)):
+                    _prefetch_row(x, rows, first + i + _AHEAD)
+                    step = np.float64(new[i]) - _cell(x, flags, run[i], slot)
+                    moved[np.uint64(count)], steps[np.uint64(count)] = run[i], step
+                    count += step != 0
+                    squares += step * step
+                _add_rows(x, flags, moved[:count], steps, change[s])
+                change[s, slot] += 0.5 * squares
+            byte, bit = np.uint64((slot - x.shape[1]) >> 3), slot & 7
+            for i in range(len(run)):
+                row = np.uint64(run[i])
+                if slot < x.shape[1]:
+                    x[row, np.uint64(slot)] = new[i]
+                else:
+                    flags[row, byte] = flags[row, byte] & ~(1 << bit) | (new[i] != 0) << bit
 
 
 @kernel
-def take(x: np.ndarray, rows: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
+def take(x: np.ndarray, flags: np.ndarray, rows: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(rows)):
         for j in range(len(slots)):
-            out[i, j] = x[rows[i], slots[j]]
+            out[i, j] = _cell(x, flags, rows[i], slots[j])
 
 
 @kernel

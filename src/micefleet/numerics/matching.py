@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from micefleet.numerics.jit import inlined, kernel
+from micefleet.numerics.jit import WIDE, count_below, inlined, kernel, load_wide, splat
 from micefleet.numerics.noise import random_bits
 
 # Poisson(1) counts by inversion of twelve random bits.
 _COUNTS = np.searchsorted(
     np.cumsum([math.exp(-1) / math.factorial(count) for count in range(9)]), (np.arange(4096) + 0.5) / 4096
 ).astype(np.int8)
-_HALVES = (np.arange(4096) % 2).astype(np.int8)
 _MOST_COPIES = 8
 
 
@@ -26,14 +25,26 @@ def _bootstrap(key: np.uint64, table: np.ndarray, kept: np.ndarray, copies: np.n
     return found
 
 
+@kernel
+def _halve(key: np.uint64, kept: np.ndarray) -> int:
+    found = 0
+    for first in range(0, len(kept), 64):
+        bits = random_bits(key, np.uint64(first))
+        for i in range(first, min(first + 64, len(kept))):
+            kept[np.uint64(found)] = i
+            found += bool(bits & np.uint64(1))
+            bits >>= np.uint64(1)
+    return found
+
+
 def bootstrap(size: int, key: int, halving: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Which of `size` rows a resample keeps, and how many times each.
 
     The counts are Poisson, and independent, so blocks that resample by themselves give one bootstrap of
     the table. With `halving`, a random half is kept once each, which varies just as much for less work.
     """
-    kept, copies = np.empty(size, np.intp), np.empty(size, np.int8)
-    found = _bootstrap(np.uint64(key), _HALVES if halving else _COUNTS, kept, copies)
+    kept, copies = np.empty(size, np.intp), np.ones(size, np.int8)
+    found = _halve(np.uint64(key), kept) if halving else _bootstrap(np.uint64(key), _COUNTS, kept, copies)
     return kept[:found], copies[:found]
 
 
@@ -54,6 +65,10 @@ def _sort_keys(bits: np.ndarray, copies: np.ndarray, keys: np.ndarray) -> int:
 
 @kernel
 def _expand(keys: np.ndarray, bits: np.ndarray, donors: np.ndarray) -> None:
+    if len(bits) == len(keys) + _MOST_COPIES:  # One copy of each.
+        for i in range(len(keys)):
+            bits[i], donors[i] = _ordered(keys[i] >> 32), (keys[i] & 0xFFFFFFFF) >> 4
+        return
     at = 0
     for key in keys:
         # Always writing the most copies, to be overwritten, is faster than a branch that cannot be predicted.
@@ -65,7 +80,7 @@ def _expand(keys: np.ndarray, bits: np.ndarray, donors: np.ndarray) -> None:
 
 
 def rank_donors(scores: np.ndarray, copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Float32 scores in rising order, each repeated by its copies, and whose they are."""
+    """Float32 scores in rising order, each repeated by its one or more copies, and whose they are."""
     keys = np.empty(len(scores), np.int64)
     total = _sort_keys(scores.view(np.int32), copies, keys)
     keys.sort()
@@ -75,20 +90,32 @@ def rank_donors(scores: np.ndarray, copies: np.ndarray) -> tuple[np.ndarray, np.
 
 
 @kernel
-def _nearest(
-    ranked: np.ndarray, scores: np.ndarray, count: int, uniforms: np.ndarray, out: np.ndarray
-) -> None:
-    size = len(ranked)
-    # Bisect for the start of each recipient's window, all in step, so that their cache misses overlap.
+def _windows(ranked: np.ndarray, scores: np.ndarray, count: int, tree: np.ndarray, out: np.ndarray) -> None:
+    """Where the `count` nearest to each score begin. `tree` is infinities, with room for a search tree."""
+    # A window moves on where a score passes the middle between its first donor and the next outside it.
+    size, level = len(ranked) - count, 0
+    for i in range(size):
+        tree[i] = ranked[i] + ranked[np.uint64(i + count)]
+    # Each level holds the last of every full node of the level below.
+    depth, sizes = 0, size
+    while sizes >= WIDE:
+        above = level + (sizes // WIDE + 1) * WIDE
+        for node in range(sizes // WIDE):
+            tree[above + node] = tree[level + node * WIDE + WIDE - 1]
+        depth, sizes, level = depth + 1, sizes // WIDE, above
     out[:] = 0
-    span = size - count + 1
-    while span > 1:
-        half = span >> 1
+    # All scores descend in step, so that their cache misses overlap.
+    for height in range(depth, -1, -1):
         for i in range(len(scores)):
-            last = np.uint64(out[i] + half - 1)
-            out[i] += half * (scores[i] - ranked[last] > ranked[last + np.uint64(count)] - scores[i])
-        span -= half
-    for i in range(len(scores)):
+            middles = load_wide(tree, level + out[i] * WIDE)
+            out[i] = out[i] * WIDE + count_below(middles, splat(2 * scores[i], middles))
+        level -= (size // WIDE**height + 1) * WIDE
+
+
+@kernel
+def _choose(ranked: np.ndarray, count: int, uniforms: np.ndarray, out: np.ndarray) -> None:
+    size = len(ranked)
+    for i in range(len(out)):
         place = uniforms[i] * count
         first = last = out[i] + int(place)
         score = ranked[first]
@@ -105,8 +132,9 @@ def _nearest(
 
 def nearest(ranked: np.ndarray, scores: np.ndarray, count: int, uniforms: np.ndarray) -> np.ndarray:
     """For each score, the place in `ranked` of one of its `count` nearest, chosen afresh among ties."""
-    out = np.empty(len(scores), np.intp)
-    _nearest(ranked, scores, min(count, len(ranked)), uniforms, out)
+    out, count = np.empty(len(scores), np.intp), min(count, len(ranked))
+    _windows(ranked, scores, count, np.full(len(ranked) * 16 // 15 + 8 * WIDE, np.inf, np.float32), out)
+    _choose(ranked, count, uniforms, out)
     return out
 
 

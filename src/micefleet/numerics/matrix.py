@@ -1,4 +1,4 @@
-"""Chosen rows and columns of a design, with the three products that every model needs."""
+"""A design's cells, and for chosen rows and columns the three products that every model needs."""
 
 import math
 from collections.abc import Iterator
@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from micefleet.numerics import kernels
-from micefleet.numerics.jit import LANES
+from micefleet.numerics.jit import LANES, WIDE
 
 _LINE_BYTES = 64
 _NO_WEIGHTS = np.empty(0)
+_NO_FLAGS = np.empty((0, 0), np.uint8)
+UNTRACKED = np.empty((0, 0))
 
 
-def padded(width: int) -> int:
-    return -(-width // LANES) * LANES
+def padded(width: int, lanes: int = LANES) -> int:
+    return -(-width // lanes) * lanes
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -29,32 +31,66 @@ def submatrix(square: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def is_narrow(slots: int, width: int) -> bool:
-    """Whether so few columns are worth copying out, given that kernels read whole rows."""
-    return 2 * padded(slots) <= width
+    """Whether so few columns are worth copying out for their cross-products: kernels read whole rows."""
+    return 2 * padded(slots) <= width > 48
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """Rows of numbers, followed by zeros and ones that take a bit each. Both parts are C-contiguous."""
+
+    #: Float32 or float64, with a width that is a multiple of `LANES`.
+    numbers: np.ndarray
+    #: Uint8, lowest bit first, with a multiple of `WIDE` bits in a row.
+    flags: np.ndarray
+
+    @classmethod
+    def of(cls, numbers: np.ndarray) -> "Packed":
+        return cls(numbers, _NO_FLAGS)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def width(self) -> int:
+        return self.numbers.shape[1] + 8 * self.flags.shape[1]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.numbers.shape[1] * self.numbers.itemsize + self.flags.shape[1]
+
+    def take(self, rows: np.ndarray) -> "Packed":
+        return Packed(self.numbers.take(rows, axis=0), self.flags.take(rows, axis=0))
+
+    def write(self, rows: np.ndarray, slot: int, cells: np.ndarray, change: np.ndarray = UNTRACKED) -> None:
+        """See `kernels.replace`."""
+        work = np.empty(kernels.RUN, np.int32), np.empty(kernels.RUN)
+        kernels.replace(self.numbers, self.flags, rows, slot, cells, change, *work)
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """`x[rows][:, slots]` without the copy. See `kernels` for the layout of `x` and `rows`."""
+    """`x[rows][:, slots]` without the copy. `rows` is int32."""
 
-    x: np.ndarray
+    x: Packed
     rows: np.ndarray
     slots: np.ndarray
 
     @classmethod
-    def select(cls, x: np.ndarray, rows: np.ndarray, slots: np.ndarray) -> "Matrix":
-        if not is_narrow(len(slots), x.shape[1]):
-            return cls(x, rows, slots)
-        narrow = np.zeros((len(rows), padded(len(slots))), x.dtype)
-        kernels.take(x, rows, slots, narrow)
-        return cls(narrow, np.arange(len(rows), dtype=np.int32), np.arange(len(slots)))
+    def select(cls, x: Packed, rows: np.ndarray, slots: np.ndarray) -> "Matrix":
+        matrix = cls(x, rows, slots)
+        return matrix._copied() if 16 * padded(len(slots)) < x.width else matrix
+
+    @classmethod
+    def whole(cls, x: Packed, slots: np.ndarray) -> "Matrix":
+        return cls(x, np.arange(len(x), dtype=np.int32), slots)
 
     @classmethod
     def of(cls, dense: np.ndarray) -> "Matrix":
         """A float64 copy of an array of shape (rows, columns)."""
-        x = np.zeros((len(dense), padded(dense.shape[1])))
-        x[:, : dense.shape[1]] = dense
-        return cls(x, np.arange(len(dense), dtype=np.int32), np.arange(dense.shape[1]))
+        numbers = np.zeros((len(dense), padded(dense.shape[1])))
+        numbers[:, : dense.shape[1]] = dense
+        return cls.whole(Packed.of(numbers), np.arange(dense.shape[1]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -64,39 +100,47 @@ class Matrix:
 
     def tiles(self) -> Iterator[slice]:
         """Runs of rows that stay in cache from one product to the next."""
-        height = max(1024, (1 << 22) // self.x.strides[0])
+        height = min(max(4096, (1 << 21) // self.x.row_bytes), 32768)
         return (slice(first, first + height) for first in range(0, max(len(self), 1), height))
 
-    def dense(self) -> np.ndarray:
-        out = np.empty((len(self), len(self.slots)), self.x.dtype)
-        kernels.take(self.x, self.rows, self.slots, out)
+    def dense(self, width: int | None = None) -> np.ndarray:
+        """A copy, with columns of zeros up to `width`."""
+        out = np.zeros((len(self), width or len(self.slots)), self._dtype)
+        kernels.take(self.x.numbers, self.x.flags, self.rows, self.slots, out)
         return out
+
+    def _copied(self) -> "Matrix":
+        return Matrix.whole(Packed.of(self.dense(padded(len(self.slots)))), np.arange(len(self.slots)))
 
     def gram(self, weights: np.ndarray | None = None, *, precise: bool = True) -> np.ndarray:
         """X' W X. If not `precise` it is twice as fast on a float32 design, and good to about 7 digits."""
-        width = self.x.shape[1]
-        total, tiles = (
-            np.zeros((width, width)),
-            aligned((2, 64, width), np.float64 if precise else self.x.dtype),
-        )
-        kernels.gram(self.x, self.rows, self._cast(_NO_WEIGHTS if weights is None else weights), tiles, total)
-        return (
-            total
-            if len(self.slots) == width and (np.diff(self.slots) == 1).all()
-            else submatrix(total, self.slots)
-        )
+        x, width = self.x, padded(int(self.slots.max()) + 1)
+        if is_narrow(len(self.slots), width):
+            return self._copied().gram(weights, precise=precise)
+        total = aligned((width, padded(width, WIDE)), np.float64)
+        tiles = aligned((2 * kernels.TILE_ROWS * total.shape[1],), np.float64 if precise else self._dtype)
+        weights = self._cast(_NO_WEIGHTS if weights is None else weights)
+        kernels.gram(x.numbers, x.flags, self.rows, weights, tiles, total)
+        every = len(self.slots) == width and self.slots.tobytes() == np.arange(width).tobytes()
+        return total[:, :width] if every else submatrix(total, self.slots)
 
     def scores(self, coefficients: np.ndarray) -> np.ndarray:
         """X b for each row b of `coefficients`: shape (len(coefficients), rows)."""
-        spread = np.zeros((len(coefficients), self.x.shape[1]), self.x.dtype)
+        spread = np.zeros((len(coefficients), self.x.width), self._dtype)
         spread[:, self.slots] = coefficients
-        out = np.empty((len(coefficients), len(self.rows)), self.x.dtype)
-        kernels.scores(self.x, self.rows, spread, out)
-        return out
+        out = np.empty((len(coefficients), len(self.rows) + 3), self._dtype)
+        kernels.scores(self.x.numbers, self.x.flags, self.rows, spread, out)
+        return out[:, :-3]
 
     def weighted_sums(self, weights: np.ndarray) -> np.ndarray:
         """X' w for each row w of `weights`: shape (len(weights), columns), in float64."""
-        return kernels.weighted_sums(self.x, self.rows, self._cast(weights))[:, self.slots]
+        total = np.zeros((len(weights), self.x.width))
+        kernels.weighted_sums(self.x.numbers, self.x.flags, self.rows, self._cast(weights), total)
+        return total[:, self.slots]
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self.x.numbers.dtype
 
     def _cast(self, weights: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(weights, self.x.dtype)
+        return np.ascontiguousarray(weights, self._dtype)

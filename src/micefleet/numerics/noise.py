@@ -86,7 +86,7 @@ class Noise:
     """Each call gives a fresh number for every row. A row's numbers do not depend on the other rows."""
 
     key: int
-    #: An int64 that identifies each row.
+    #: An integer that identifies each row.
     identities: np.ndarray
     calls: int = 0
 

@@ -215,12 +215,7 @@ def _reconstruct(
 
 
 def _rows(role: str, fill: Fill, wanted: range, shard: Shard) -> list[Rows]:
-    design, slots, found = shard.plan.design, set(fill.draw.slots.tolist()), []
-    used = (
-        field
-        for field, first in zip(design.fields, design.firsts, strict=False)
-        if field.names and first in slots
-    )
+    used, found = shard.plan.design.fields_in(fill.draw.slots), []
     names = sorted(
         {source for field in used for source in field.sources}, key=shard.plan.schema.positions.__getitem__
     )

@@ -19,23 +19,14 @@ def ignores(plan: Plan, outcome: str, term: Term) -> bool:
     return False
 
 
-def _fields(plan: Plan, step: Step) -> list[int]:
-    slots = set(step.slots.tolist())
-    return [
-        number
-        for number, field in enumerate(plan.design.fields)
-        if field.names and plan.design.firsts[number] in slots
-    ]
-
-
 def _reads(plan: Plan, step: Step, name: str) -> bool:
     # A column that follows the target, or that never varies, has nothing to tell it.
     needless = name in step.downstream or name not in plan.margins or len(plan.margins[name].support) == 1
-    return needless or any(name in plan.design.fields[number].sources for number in _fields(plan, step))
+    return needless or any(name in field.sources for field in plan.design.fields_in(step.slots))
 
 
 def _models(plan: Plan, step: Step, term: Term) -> bool:
     if term.plain or step.target.method == "forest":
         return all(_reads(plan, step, name) for name in term.columns)
     factors = set(term.label.split(":"))
-    return any(set(plan.design.fields[number].label.split(":")) == factors for number in _fields(plan, step))
+    return any(set(field.label.split(":")) == factors for field in plan.design.fields_in(step.slots))

@@ -6,6 +6,8 @@ import numpy as np
 
 from micefleet.design.fields import Field, Indicators, TermField, number_field, robust_spread
 from micefleet.design.terms import Term
+from micefleet.numerics.jit import WIDE
+from micefleet.numerics.matrix import padded
 from micefleet.sampler.plan import Rule
 from micefleet.schema import Column, Margin, Schema
 
@@ -18,10 +20,13 @@ def has_many_levels(column: Column, margin: Margin) -> bool:
     return column.categorical and int(np.count_nonzero(margin.counts)) > MOST_INDICATORS
 
 
-def expected_width(schema: Schema) -> int:
-    """The slots of the plain design, from the schema alone."""
-    levels = (len(column.levels) for column in schema.modelled)
-    return 1 + sum(count - 1 if 0 < count <= MOST_INDICATORS else 1 for count in levels)
+def expected_design(schema: Schema) -> tuple[int, int]:
+    """The slots of the plain design and the bytes in one of its rows, from the schema alone."""
+    indicated = [
+        len(column.levels) - 1 for column in schema.modelled if 0 < len(column.levels) <= MOST_INDICATORS
+    ]
+    numbers, bits = padded(1 + len(schema.modelled) - len(indicated)), padded(sum(indicated), WIDE)
+    return numbers + bits, 4 * numbers + bits // 8
 
 
 class Encoder:

@@ -7,8 +7,7 @@ import numpy as np
 
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
-from micefleet.numerics.matrix import padded
-from micefleet.planning.encoding import expected_width
+from micefleet.planning.encoding import expected_design
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 
@@ -47,22 +46,26 @@ class Footprint:
 
 def cut(schema: Schema, settings: Settings) -> Geometry:
     row_bytes = 8 * len(schema.columns)
-    return Geometry.of(schema.rows, row_bytes, row_bytes + 4 * expected_width(schema), settings.block_rows)
+    return Geometry.of(schema.rows, row_bytes, row_bytes + expected_design(schema)[1], settings.block_rows)
 
 
 def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: Capacity) -> Footprint:
     """Raises InputError if the run cannot fit."""
     columns, rows, blocks, m = schema.modelled, schema.rows, geometry.blocks, settings.m
-    gaps, width = sum(column.missing for column in columns), padded(expected_width(schema))
+    gaps, (width, row_bytes) = sum(column.missing for column in columns), expected_design(schema)
     sizes = [np.dtype(column.dtype).itemsize for column in columns]
     observed = (
         rows
         * (8 + sum(size if column.categorical else 8 for column, size in zip(columns, sizes, strict=True)))
         + 4 * gaps
     )
-    chain = 4 * rows * width + 8 * gaps
+    chain = rows * row_bytes + 8 * gaps
     # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
-    working = 4 * geometry.stripe_rows * 8 * len(schema.columns) + 2 * chain // blocks + 4 * 8 * width**2
+    working = (
+        4 * geometry.stripe_rows * 8 * len(schema.columns)
+        + (observed + 2 * chain) // blocks
+        + 4 * 8 * width**2
+    )
     overhead = _BASE_BYTES + min(capacity.threads, max(m, blocks, geometry.stripes)) * working
     room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
     if overhead > 0.9 * capacity.memory_bytes:

@@ -11,6 +11,8 @@ from micefleet.schema import Column, Margin
 Sketch = dict[str, Any]
 _SHARES = np.linspace(0, 1, 201)
 _SORTED = 8192
+# Places from 0 to 1 that no period in the data lines up with.
+_SCATTERED = np.sort(np.arange(_SORTED) * 0.6180339887498949 % 1)
 
 
 def resolution(columns: int) -> int:
@@ -32,7 +34,9 @@ def sketch(column: Column, working: np.ndarray, usable: np.ndarray | None, size:
         values = working[seen & usable]
     if not len(values):
         return summary | {"rows": 0, "mean": 0.0, "squares": 0.0, "points": values, "support": values}
-    sample = np.sort(values if len(values) <= 4 * _SORTED else values[_scattered(len(values))])
+    sample = np.sort(
+        values if len(values) <= 4 * _SORTED else values[(_SCATTERED * len(values)).astype(np.intp)]
+    )
     tails = values[(values < sample[8]) | (values > sample[-9])] if len(sample) < len(values) else values[:0]
     support = np.unique(
         values if column.categorical and len(column.levels) > 2048 else np.concatenate([sample, tails])
@@ -45,11 +49,6 @@ def sketch(column: Column, working: np.ndarray, usable: np.ndarray | None, size:
         "points": _evenly(sample, size // 4),
         "support": _thinned(support, size),
     }
-
-
-def _scattered(rows: int) -> np.ndarray:
-    """A sample of row numbers that no period in the data lines up with."""
-    return np.sort(np.arange(_SORTED) * 0.6180339887498949 % 1 * rows).astype(np.intp)
 
 
 def _evenly(ordered: np.ndarray, size: int) -> np.ndarray:

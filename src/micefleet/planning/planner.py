@@ -13,7 +13,7 @@ from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoding import Encoder
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.survey import Findings, Survey
-from micefleet.sampler.plan import Plan, Step
+from micefleet.sampler.plan import Plan, Rule, Step
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings
 
@@ -32,8 +32,9 @@ class Planner:
     def __init__(
         self, schema: Schema, margins: Mapping[str, Margin], settings: Settings, every_column: bool = False
     ) -> None:
-        self.schema, self.margins, self.settings = schema, dict(margins), settings
+        self.schema, self.settings = schema, settings
         self.rules, self.fit_where = bind_rules(schema, settings), bind_fit_where(schema, settings)
+        self.margins = {name: _within_gate(margin, self.rules[name]) for name, margin in margins.items()}
         self.encoder, self.dependencies = Encoder(schema, margins, self.rules), Dependencies(self.rules)
         names = (column.name for column in schema.modelled)
         self.targets = [
@@ -99,14 +100,20 @@ class Planner:
         return _Model(method, fields, predictors.as_number(name, needed=method_named(method).linear))
 
 
+def _within_gate(margin: Margin, rule: Rule) -> Margin:
+    """The value that stands for a closed gate is never drawn for an open one."""
+    inside = margin.support[margin.support != rule.otherwise]
+    return replace(margin, support=inside) if 0 < len(inside) < len(margin.support) else margin
+
+
 class _Steps:
     """Makes steps, once every field is known."""
 
     def __init__(self, planner: Planner, predictors: Predictors) -> None:
         self._planner, self._predictors, self.design = planner, predictors, Design(tuple(predictors.fields))
-        if self.design.firsts[-1] > MAX_DESIGN_WIDTH:
+        if self.design.size > MAX_DESIGN_WIDTH:
             raise InputError(
-                f"The models need {self.design.firsts[-1]:,} design columns, over the limit of "
+                f"The models need {self.design.size:,} design columns, over the limit of "
                 f"{MAX_DESIGN_WIDTH:,}; merge levels, or set unneeded columns to kind id."
             )
 
@@ -162,7 +169,7 @@ class _Steps:
         )
         if model.response is None:
             return target
-        slot = self.design.firsts[model.response]
+        slot = self.design.spans[model.response].start
         return replace(
             target, slot=slot, centre=float(self.design.centres[slot]), scale=float(self.design.scales[slot])
         )

@@ -24,7 +24,7 @@ def gather(run: StoredRun) -> Evidence:
     logs = [run.log(chain) for chain in range(min(run.m, _CHAINS))]
     plan, geometry, space = run.plan, run.identity.geometry, Memory()
     fewest = min((plan.margins[name].observed for name in plan.steps), default=geometry.rows)
-    row_bytes = 4 * plan.design.width + 24 * len(plan.rules)
+    row_bytes = plan.design.row_bytes + 24 * len(plan.rules)
     share = min(CHECKED_ROWS / fewest, _SAMPLE_BYTES / row_bytes / geometry.rows, 1)
     numbers = range(math.ceil(share * geometry.blocks))
     cells = ObservedCells(run.store, plan.schema, geometry)

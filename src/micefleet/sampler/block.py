@@ -10,13 +10,12 @@ import numpy as np
 from micefleet.design.fields import IDENTITIES
 from micefleet.methods import Cases
 from micefleet.numerics import kernels
-from micefleet.numerics.matrix import Matrix, aligned
-from micefleet.numerics.noise import Noise
+from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
+from micefleet.numerics.noise import Noise, derive_key
 from micefleet.sampler.plan import Plan
 
 _LARGEST_ALLOCATION = 256 << 20
 NO_ROWS = np.empty(0, np.int32)
-_UNTRACKED = np.empty((0, 0))
 
 
 class Space(Protocol):
@@ -69,7 +68,9 @@ class Observed:
     portable: bool = False
 
     def noise(self, key: int, rows: np.ndarray) -> Noise:
-        return Noise(key, self.identities.take(rows) if self.portable else rows + np.int64(self.number << 32))
+        if self.portable:
+            return Noise(key, self.identities.take(rows))
+        return Noise(derive_key(key, "block", self.number), rows)
 
     @classmethod
     def of(
@@ -134,16 +135,23 @@ class Block:
         self.plan, self.observed, self.space = plan, observed, space
         #: The current value in each gap.
         self.imputed = {name: keep(space, np.full(len(rows), np.nan)) for name, rows in observed.gaps.items()}
-        self.x = space.zeros((len(observed.identities), plan.design.width), np.float32)
+        rows, design = len(observed.identities), plan.design
+        self.x = Packed(
+            space.zeros((rows, design.numbers), np.float32),
+            space.zeros((rows, (design.width - design.numbers) // 8), np.uint8),
+        )
 
     def encode(self) -> None:
         """Build the design from the current values."""
-        design = self.plan.design
-        by_slot = np.zeros(self.x.shape[::-1], np.float32)
+        design, rows = self.plan.design, np.arange(len(self.x), dtype=np.int32)
+        by_slot = np.zeros(self.x.numbers.shape[::-1], np.float32)
         by_slot[0] = 1
-        for field, first in zip(design.fields, design.firsts, strict=False):
-            by_slot[first : first + len(field.names)] = field.encode(Current(self))
-        kernels.transpose(by_slot, self.x)
+        for field, span in zip(design.fields, design.spans, strict=True):
+            if span.start < design.numbers:
+                by_slot[span.start : span.stop] = field.encode(Current(self))
+            else:
+                self.x.write(rows, span.start, field.encode(Current(self)))
+        kernels.transpose(by_slot, self.x.numbers)
 
     def rest(self) -> None:
         self.observed.space.rest()
@@ -179,11 +187,11 @@ class Block:
         assert rows is not None
         changes = [np.empty((0, design.width))]
         for number in fields:
-            cells, first = design.fields[number].encode(current), design.firsts[number]
-            changes.append(np.zeros((len(cells), design.width)) if track else _UNTRACKED)
+            cells, first = design.fields[number].encode(current), design.spans[number].start
+            changes.append(np.zeros((len(cells), design.width)) if track else UNTRACKED)
             if fittable is None:
-                kernels.replace(self.x, rows, first, cells, changes[-1])
+                self.x.write(rows, first, cells, changes[-1])
             else:
-                for chosen, change in ((fittable[rows], changes[-1]), (~fittable[rows], _UNTRACKED)):
-                    kernels.replace(self.x, rows[chosen], first, cells.compress(chosen, axis=1), change)
+                for chosen, change in ((fittable[rows], changes[-1]), (~fittable[rows], UNTRACKED)):
+                    self.x.write(rows[chosen], first, cells.compress(chosen, axis=1), change)
         return np.concatenate(changes) if track else None

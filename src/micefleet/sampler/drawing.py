@@ -106,10 +106,9 @@ class Drawing:
     def _log_likelihood(self, trial: Current) -> np.ndarray:
         design, analysis, rows = self.plan.design, self.plan.outcome, trial.rows
         assert analysis and self.outcome and rows is not None
-        x = self.block.x.take(rows, axis=0)
+        matrix, y = Matrix.whole(self.block.x.take(rows), self.outcome.slots), trial[analysis.name]
         for number in self.step.fields:
-            x[:, design.firsts[number] : design.firsts[number + 1]] = design.fields[number].encode(trial).T
-        matrix, y = Matrix(x, np.arange(len(rows), dtype=np.int32), self.outcome.slots), trial[analysis.name]
+            matrix.x.write(matrix.rows, design.spans[number].start, design.fields[number].encode(trial))
         likelihood = method_named(self.outcome.method).log_likelihood(
             matrix, y, analysis.target, self.outcome
         )
@@ -148,7 +147,7 @@ class Drawing:
         """Replace rejected `values`, trying ever more candidates at once for the cells that remain."""
         pending = np.flatnonzero(np.log(noise.uniform()) >= self._log_acceptance(rows, values))
         for number, tries in enumerate((*_ROUNDS, _LAST_RESORTS)):
-            batch = max(1, _CANDIDATE_BYTES // (tries * self.block.x.strides[0]))
+            batch = max(1, _CANDIDATE_BYTES // (tries * 4 * self.block.x.width))
             left = [pending[:0]]
             for first in range(0, len(pending), batch):
                 cells = pending[first : first + batch]
@@ -163,7 +162,7 @@ class Drawing:
     ) -> np.ndarray:
         """Give each cell its first accepted candidate, and say which had one."""
         repeated = rows[cells].repeat(tries)
-        noise = Noise(noise.key, (noise.identities[:, None] * tries + np.arange(tries)).ravel())
+        noise = Noise(noise.key, (noise.identities[:, None] * np.int64(tries) + np.arange(tries)).ravel())
         if number < len(_ROUNDS):
             candidates = self._propose(self._recipients(repeated, noise, 10 * tries, Counter()))
         else:

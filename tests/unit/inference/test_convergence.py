@@ -43,11 +43,11 @@ def test_f_quantile_is_close(above, below):
     )
 
 
-def test_judged_sweeps_span_the_second_half():
+def test_judged_sweeps_span_the_later_part_of_a_run():
     assert [judged_sweeps(each).tolist() for each in (3, 10, 200)] == [
         [2, 3],
         [5, 6, 7, 8, 9, 10],
-        [100, 120, 140, 160, 180, 200],
+        [75, 100, 125, 150, 175, 200],
     ]
 
 
@@ -109,7 +109,7 @@ def test_one_incomplete_column_takes_one_sweep():
 def test_the_cap_ends_a_run_that_never_settles(monkeypatch):
     monkeypatch.setattr(convergence, "drift", lambda values, _: np.full(values.shape[2], 99.0))
     run = micefleet.impute(well_mixed(50, 2, 0.2, 0), m=1)
-    assert (run.sweeps, run.diagnostics().converged) == (400, False)
+    assert (run.sweeps, run.diagnostics().converged) == (640, False)
 
 
 AWKWARD = {

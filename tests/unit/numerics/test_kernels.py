@@ -1,11 +1,14 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from micefleet.numerics import kernels
 from micefleet.numerics.linalg import Factor
 from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
-from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise
 from micefleet.numerics.sums import merge_subtrees, tree_total
 from micefleet.sampler.shard import even_ranges
@@ -16,31 +19,54 @@ def rng():
     return np.random.default_rng(0)
 
 
+def packed(rng, rows, numbers, bits):
+    return Packed(
+        rng.standard_normal((rows, numbers), np.float32), rng.integers(0, 256, (rows, bits // 8), np.uint8)
+    )
+
+
+def unpacked(x):
+    return np.hstack([x.numbers, np.unpackbits(x.flags, axis=1, bitorder="little")]).astype(float)
+
+
 @pytest.mark.parametrize("count", [0, 1, 63, 64, 65, 1301])
-@pytest.mark.parametrize(("width", "chosen"), [(8, 8), (24, 20), (72, 5)])
-def test_products_match_numpy(rng, count, width, chosen):
-    x = rng.standard_normal((2000, width), np.float32)
-    rows, slots = rng.permutation(2000)[:count].astype(np.int32), rng.permutation(width)[:chosen]
-    matrix, dense = Matrix.select(x, rows, slots), x[rows][:, slots].astype(float)
+@pytest.mark.parametrize(
+    ("numbers", "bits", "chosen"),
+    [(8, 0, 8), (24, 0, 20), (72, 0, 5), (8, 80, 70), (16, 16, 32), (200, 32, 3)],
+)
+def test_products_match_numpy(rng, count, numbers, bits, chosen):
+    x = packed(rng, 2000, numbers, bits)
+    rows, slots = rng.permutation(2000)[:count].astype(np.int32), rng.permutation(x.width)[:chosen]
+    matrix, dense = Matrix.select(x, rows, slots), unpacked(x)[rows][:, slots]
+    np.testing.assert_array_equal(matrix.dense(), dense)
     weights, coefficients = rng.random((3, count), np.float32), rng.standard_normal((2, chosen))
     np.testing.assert_allclose(matrix.gram(), dense.T @ dense, atol=1e-10)
     np.testing.assert_allclose(matrix.gram(weights[0]), dense.T * weights[0] @ dense, atol=1e-10)
     np.testing.assert_allclose(
-        matrix.gram(weights[0], precise=False), dense.T * weights[0] @ dense, atol=1e-4
+        matrix.gram(weights[0], precise=False), dense.T * weights[0] @ dense, atol=1e-4, rtol=1e-6
     )
     np.testing.assert_allclose(matrix.scores(coefficients), coefficients @ dense.T, atol=1e-5)
     np.testing.assert_allclose(matrix.weighted_sums(weights), weights @ dense, atol=1e-3)
 
 
-def test_replacing_cells_keeps_cross_products_up_to_date(rng):
-    x = rng.standard_normal((500, 16), np.float32)
-    cross, change = x.astype(float).T @ x, np.zeros((3, 16))
-    rows, cells = np.arange(0, 500, 3, dtype=np.int32), rng.standard_normal((3, 167), np.float32)
-    kernels.replace(x, rows, 6, cells, change)
-    cross[6:9] += change
-    cross[:, 6:9] += change.T
-    np.testing.assert_array_equal(x[rows, 6:9], cells.T)
-    np.testing.assert_allclose(cross, x.astype(float).T @ x, atol=1e-10)
+def test_products_hold_on_a_processor_without_wide_vectors(tmp_path):
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", __file__, "-k", "match_numpy or replacing or five_nearest"]
+    subprocess.run(command, env=os.environ | generic, check=True)
+
+
+@pytest.mark.parametrize("first", [6, 22])
+def test_replacing_cells_keeps_cross_products_up_to_date(rng, first):
+    x, rows, slots = packed(rng, 900, 16, 16), np.arange(0, 900, 3, dtype=np.int32), slice(first, first + 3)
+    expected, change = unpacked(x), np.zeros((3, 32))
+    cross, cells = expected.T @ expected, rng.standard_normal((3, 300), np.float32)
+    cells = cells if first < 16 else (cells > 0).astype(np.float32)
+    x.write(rows, first, cells, change)
+    cross[slots] += change
+    cross[:, slots] += change.T
+    expected[rows, slots] = cells.T
+    np.testing.assert_array_equal(unpacked(x), expected)
+    np.testing.assert_allclose(cross, expected.T @ expected, atol=1e-10)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 7, 23])
@@ -90,8 +116,9 @@ def test_resampling_weights_vary_as_a_bootstraps_do(halving):
     assert (weights / weights.mean()).var() == pytest.approx(1, abs=0.02)
 
 
-def test_matches_are_among_the_five_nearest(rng):
-    scores, copies = rng.standard_normal(300, np.float32), rng.integers(1, 4, 300).astype(np.int8)
+@pytest.mark.parametrize(("size", "most"), [(5, 1), (20, 1), (21, 1), (261, 1), (300, 3), (5000, 1)])
+def test_matches_are_among_the_five_nearest(rng, size, most):
+    scores, copies = rng.standard_normal(size, np.float32), rng.integers(1, most + 1, size).astype(np.int8)
     ranked, donors = rank_donors(scores, copies)
     np.testing.assert_array_equal(ranked, np.sort(scores.repeat(copies)))
     np.testing.assert_array_equal(scores[donors], ranked)
