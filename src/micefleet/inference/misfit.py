@@ -149,7 +149,7 @@ class Misfit:
         rows = self.sample.observed.gaps[name][~np.isnan(drawn) & (drawn != self.plan.rules[name].otherwise)]
         if len(rows) < 10:
             return
-        matrix = Matrix.select(self.sample.x, rows[_spread(len(rows), self.rows)], draw.slots)
+        matrix = Matrix(self.sample.x, rows[_spread(len(rows), self.rows)], draw.slots)
         doubt = 1 - method.chances(matrix, draw.fitted, draw).max(axis=0)
         # Where one level is nearly universal, near certainty is no news.
         share = np.mean(doubt < min(1 - _CERTAIN, 0.01 * (1 - counts.max() / counts.sum())))

@@ -40,9 +40,12 @@ class Cases(NamedTuple):
 
     #: The intercept and the predictors' current values, standardised.
     matrix: Matrix
-    #: The target in every row of the block, and which rows these are: see `y`.
+    #: The target in every row of the block: see `y`.
     column: np.ndarray
-    rows: np.ndarray
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.matrix.rows
 
     @property
     def y(self) -> np.ndarray:
@@ -50,8 +53,7 @@ class Cases(NamedTuple):
         return self.column.take(self.rows)
 
     def subset(self, chosen: np.ndarray | slice) -> "Cases":
-        matrix = self.matrix[chosen]
-        return Cases(matrix, self.column, matrix.rows if self.rows is self.matrix.rows else self.rows[chosen])
+        return Cases(self.matrix[chosen], self.column)
 
 
 class Training(Protocol):

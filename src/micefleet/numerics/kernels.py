@@ -236,7 +236,9 @@ def replace(
 @kernel
 def take(x: np.ndarray, flags: np.ndarray, rows: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(rows)):
+        later = rows[min(i + 4, len(rows) - 1)] * x.shape[1]
         for j in range(len(slots)):
+            prefetch(x, later + slots[j])
             out[i, j] = _cell(x, flags, rows[i], slots[j])
 
 

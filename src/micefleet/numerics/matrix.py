@@ -31,7 +31,7 @@ def submatrix(square: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def is_narrow(slots: int, width: int) -> bool:
-    """Whether so few columns are worth copying out for their cross-products: kernels read whole rows."""
+    """Whether so few columns are worth copying out for their cross-products."""
     return 2 * padded(slots) <= width > 48
 
 
@@ -77,11 +77,6 @@ class Matrix:
     slots: np.ndarray
 
     @classmethod
-    def select(cls, x: Packed, rows: np.ndarray, slots: np.ndarray) -> "Matrix":
-        matrix = cls(x, rows, slots)
-        return matrix._copied() if 16 * padded(len(slots)) < x.width else matrix
-
-    @classmethod
     def whole(cls, x: Packed, slots: np.ndarray) -> "Matrix":
         return cls(x, np.arange(len(x), dtype=np.int32), slots)
 
@@ -109,6 +104,10 @@ class Matrix:
         kernels.take(self.x.numbers, self.x.flags, self.rows, self.slots, out)
         return out
 
+    def compact(self) -> "Matrix":
+        """Kernels read whole rows, so a few columns of a very wide design are better copied out."""
+        return self._copied() if 8 * padded(len(self.slots)) < self.x.width else self
+
     def _copied(self) -> "Matrix":
         return Matrix.whole(Packed.of(self.dense(padded(len(self.slots)))), np.arange(len(self.slots)))
 
@@ -126,17 +125,19 @@ class Matrix:
 
     def scores(self, coefficients: np.ndarray) -> np.ndarray:
         """X b for each row b of `coefficients`: shape (len(coefficients), rows)."""
-        spread = np.zeros((len(coefficients), self.x.width), self._dtype)
-        spread[:, self.slots] = coefficients
-        out = np.empty((len(coefficients), len(self.rows) + 3), self._dtype)
-        kernels.scores(self.x.numbers, self.x.flags, self.rows, spread, out)
+        matrix = self.compact()
+        spread = np.zeros((len(coefficients), matrix.x.width), self._dtype)
+        spread[:, matrix.slots] = coefficients
+        out = np.empty((len(coefficients), len(self) + 3), self._dtype)
+        kernels.scores(matrix.x.numbers, matrix.x.flags, matrix.rows, spread, out)
         return out[:, :-3]
 
     def weighted_sums(self, weights: np.ndarray) -> np.ndarray:
         """X' w for each row w of `weights`: shape (len(weights), columns), in float64."""
-        total = np.zeros((len(weights), self.x.width))
-        kernels.weighted_sums(self.x.numbers, self.x.flags, self.rows, self._cast(weights), total)
-        return total[:, self.slots]
+        matrix = self.compact()
+        total = np.zeros((len(weights), matrix.x.width))
+        kernels.weighted_sums(matrix.x.numbers, matrix.x.flags, matrix.rows, self._cast(weights), total)
+        return total[:, matrix.slots]
 
     @property
     def _dtype(self) -> np.dtype:

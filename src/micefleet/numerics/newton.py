@@ -31,7 +31,11 @@ def likelihood_sums(
 ) -> Sums:
     """The first column of `matrix` is the intercept. `hessian` is of the negative log likelihood."""
     return reduce(
-        add, (_tile_sums(family, matrix[tile], y[tile], parameters, curvature) for tile in matrix.tiles())
+        add,
+        (
+            _tile_sums(family, matrix[tile].compact(), y[tile], parameters, curvature)
+            for tile in matrix.tiles()
+        ),
     )
 
 

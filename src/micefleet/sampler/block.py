@@ -172,14 +172,13 @@ class Block:
                 usable[observed.gaps.get(name, NO_ROWS)] = False
             if gate := self.plan.rules[name].gate:
                 usable &= gate.evaluate(Current(self)) == 1
-        rows = kernels.true_rows(usable)
-        return Cases(Matrix.select(self.x, rows, slots), column, rows)
+        return Cases(Matrix(self.x, kernels.true_rows(usable), slots), column)
 
     def gap_cases(self, name: str, slots: np.ndarray) -> Cases:
         """The rows that `cases` leaves out only because `name` is missing there."""
         rows, fittable = self.observed.gaps.get(name, NO_ROWS), self.observed.fittable
         rows = rows if fittable is None else rows[fittable[rows]]
-        return Cases(Matrix.select(self.x, rows, slots), NO_ROWS, rows)
+        return Cases(Matrix(self.x, rows, slots), NO_ROWS)
 
     def write(self, fields: Iterable[int], current: Current, *, track: bool) -> np.ndarray | None:
         """Rewrite design fields in the rows of `current`. If tracking, return `kernels.replace`'s change."""

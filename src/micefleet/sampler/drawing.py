@@ -67,7 +67,7 @@ class Drawing:
             low, high = self._bounds(rows)
             half = rules.grid(self.target.column) / 2
             limits = (low - half - self.shift, high + half - self.shift)
-        matrix = Matrix.select(self.block.x, rows, self.draw.slots)
+        matrix = Matrix(self.block.x, rows, self.draw.slots)
         return Recipients(
             self.target, matrix, noise, tally, limits, _COMPATIBLE_DONORS if self.outcome else reach
         )

@@ -37,7 +37,7 @@ def unpacked(x):
 def test_products_match_numpy(rng, count, numbers, bits, chosen):
     x = packed(rng, 2000, numbers, bits)
     rows, slots = rng.permutation(2000)[:count].astype(np.int32), rng.permutation(x.width)[:chosen]
-    matrix, dense = Matrix.select(x, rows, slots), unpacked(x)[rows][:, slots]
+    matrix, dense = Matrix(x, rows, slots), unpacked(x)[rows][:, slots]
     np.testing.assert_array_equal(matrix.dense(), dense)
     weights, coefficients = rng.random((3, count), np.float32), rng.standard_normal((2, chosen))
     np.testing.assert_allclose(matrix.gram(), dense.T @ dense, atol=1e-10)

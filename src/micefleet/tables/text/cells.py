@@ -103,7 +103,11 @@ def settle(table: pa.Table, as_text: frozenset[str] = frozenset()) -> pa.Table:
 
 
 def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
-    probe = [cell for cell in texts[: 50 * _PROBE].drop_null()[:_PROBE].to_pylist() if cell not in GAP_MARKS]
+    probe = [
+        cell
+        for cell in texts[: 50 * _PROBE].drop_null()[:_PROBE].to_pylist()
+        if cell and cell not in GAP_MARKS
+    ]
     target = next((kind for kind, pattern in _PLAIN if all(map(pattern.fullmatch, probe))), None)
     if (
         not probe
@@ -118,14 +122,14 @@ def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
         return None
     marks: dict[str, int] = {}
     last = content.take(offsets[1:] - 1, mode="clip")
-    if len(odd := np.flatnonzero((last - np.uint8(ord("0")) > 9) & (lengths > 0))):
+    gaps = lengths == 0
+    if len(odd := np.flatnonzero((last - np.uint8(ord("0")) > 9) & ~gaps)):
         found = texts.take(odd)
         marked = pc.is_in(found, pa.array(GAP_MARKS))
         marks = {each["values"]: each["counts"] for each in found.filter(marked).value_counts().to_pylist()}
-        gaps = arrays.nulls_of(texts)
         gaps[odd[marked.to_numpy(zero_copy_only=False)]] = True
-        validity = pa.py_buffer(np.packbits(~gaps, bitorder="little"))
-        texts = pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), texts.buffers()[2], validity)
+    validity = pa.py_buffer(np.packbits(~(gaps | arrays.nulls_of(texts)), bitorder="little"))
+    texts = pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), texts.buffers()[2], validity)
     try:
         return texts.cast(target), marks
     except pa.ArrowInvalid:

@@ -17,6 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
@@ -207,7 +208,7 @@ def _spans(stream: Any, held: bytes, start: int) -> Iterator[tuple[int, int]]:
 def _last_row_end(content: bytes) -> int:
     line_end = b"\n" if b"\n" in content else b"\r"
     end = last = content.rfind(line_end) + 1
-    quotes = content.count(b'"', 0, end) if b'"' in content else 0
+    quotes = int(np.count_nonzero(np.frombuffer(content, np.uint8, end) == ord('"')))
     while quotes % 2 and end:
         earlier = content.rfind(line_end, 0, end - 1) + 1
         quotes, end = quotes - content.count(b'"', earlier, end), earlier
