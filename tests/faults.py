@@ -67,9 +67,9 @@ def dask_setup(worker):
         with noted(f"put {key}"):
             put(self, key, content)
 
-    def noted_update(self, step, sweep):
+    def noted_update(self, step, sweep, repeat):
         with noted(f"update chain {self.number} sweep {sweep} {step.name}"):
-            update(self, step, sweep)
+            update(self, step, sweep, repeat)
 
     Location.put, Chain.update = noted_put, noted_update
     chains._LEAST_SECONDS = chains._WORK_PER_CHECKPOINT = 0

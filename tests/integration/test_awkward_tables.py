@@ -69,6 +69,32 @@ def test_an_outlier_does_not_flatten_a_logistic_model():
     assert slopes[1] == pytest.approx(slopes[0], rel=0.03)
 
 
+FOLLOWERS = {
+    "twin": lambda t: 2 * t.y + 1,
+    "rounded twin": lambda t: (25.4 * t.y).round(),
+    "total": lambda t: t.y + t.w,
+    "recoding": lambda t: pd.cut(t.y, [-np.inf, -0.5, 0, 0.5, np.inf], labels=list("abcd")),
+}
+
+
+@pytest.mark.parametrize("method", ["pmm", "norm"])
+@pytest.mark.parametrize("follower", FOLLOWERS)
+def test_cells_held_still_by_a_follower_keep_their_tie_to_a_column_with_more_gaps(follower, method):
+    rng = np.random.default_rng(0)
+    y, w, noise = rng.standard_normal((3, 6000))
+    truth = pd.DataFrame({"y": y, "w": w, "z": 0.7 * y + 0.7 * noise})
+    table = truth.mask(rng.random(truth.shape) < [0.3, 0.05, 0.45])
+    table.insert(0, "follower", FOLLOWERS[follower](table))
+    run = micefleet.impute(table, sweeps=5, methods={"continuous": method})
+    new = run.apply(table.assign(z=truth.z))
+    for each in (run, new):
+        assert each.pool("z ~ y").estimate["y"] == pytest.approx(0.7, abs=0.04)
+    if follower != "recoding":
+        for completed in (run.complete(0), new.complete(0)):
+            assert completed.follower.corr(FOLLOWERS[follower](completed)) > 0.995
+    assert run.verify().ok
+
+
 def test_a_twin_with_other_gaps_gives_the_exact_value():
     truth = linear_table().assign(y2=lambda t: 3 * t.y + 1)
     table = hide(truth, columns=["y", "y2"])
@@ -160,13 +186,14 @@ def test_a_very_wide_table_selects_the_predictors_that_matter():
     assert recovery(run, table, truth) > 0.85 and "selected" in run.summary()
 
 
-def test_an_ordinal_column_that_a_predictor_almost_decides():
+@pytest.mark.parametrize("method", ["polr", "acat", "cratio"])
+def test_an_ordinal_column_that_a_predictor_almost_decides(method):
     truth = linear_table(3000)
     truth["y"] = pd.Categorical((4 * truth.x + truth.z / 9).round(), ordered=True)
     table = hide(truth.drop(columns="z"))
-    run = micefleet.impute(table)
+    run = micefleet.impute(table, m=12, methods={"ordinal": method})
     assert not run.audit().fallback.any()
-    assert abs(draws(run, table, "y") - truth.y[table.y.isna()].to_numpy()).mean() < 0.3
+    assert abs(draws(run, table, "y") - truth.y[table.y.isna()].to_numpy()).mean(axis=1).max() < 0.3
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,8 @@ _ALARM = 0.02
 _NOISE = 1.0
 # A coefficient's standard error comes from its last so many draws.
 _DRAWS = 10
-# A fit that leaves less than this share of a column's spread is exact, and its parameters move by rounding.
-_EXACT = 1e-2
+# A fit that leaves less than this share of a column's spread is exact but for rounding or matching.
+_EXACT = 0.05
 _MOST_LISTED = 20
 
 

@@ -17,8 +17,6 @@ _NOTABLE = 0.02
 _SPARSE_ROWS = 20
 # The standard error, in log odds, of the gap between two thresholds. Four rows at a level give about this.
 _UNSTABLE = 0.45
-# The residual sd, as a share of the column's spread, below which a chain all but stands still.
-_TWIN = 0.05
 _RELAYED = {
     "failed_fit": ("failed_fit", "the fit failed ({})", "use fewer predictors or another method"),
     "fallback": ("failed_fit", "no model could be fitted ({})", "supply more observed rows"),
@@ -57,7 +55,7 @@ def recorded_signs(evidence: Evidence, name: str) -> Iterator[Sign]:
         cause = "only one value was ever observed, so the draws are identical for every cell"
         yield "identical_draws", f"{cause}; check that a gap does not stand for another value"
         return
-    checks = _events, _held_at_zero, _twins, _sparse_levels, _unstable_thresholds, _outside_range, _identical
+    checks = _events, _held_at_zero, _sparse_levels, _unstable_thresholds, _outside_range, _identical
     for check in checks:
         yield from check(evidence, name)
 
@@ -96,25 +94,6 @@ def _held_at_zero(evidence: Evidence, name: str) -> Iterator[Sign]:
                 f"predictors were held at zero, being constant or redundant where it is observed "
                 f"({listed(held)}); exclude them if they repeat others, and otherwise collect rows that show "
                 "their effect"
-            ),
-        )
-
-
-def _twins(evidence: Evidence, name: str) -> Iterator[Sign]:
-    """Twins keep their starting values, which is right only if the start saw every other predictor."""
-    step, draw, gaps = evidence.plan.steps[name], evidence.draws[name], evidence.sample.observed.gaps
-    linear = method_named(draw.method).linear and evidence.coefficients(name) is not None
-    if not linear or len(draw.slots) < 3 or draw.fitted[-1] > _TWIN or not len(gaps[name]):
-        return
-    twin = evidence.slot_sources[draw.slots[evidence.strongest(name)[0]]][0]
-    unseen = {evidence.slot_sources[slot][0] for slot in np.setdiff1d(draw.slots, step.start_slots)}
-    if twin in unseen and len(unseen) > 1 and np.isin(gaps[name], gaps.get(twin, ())).mean() > 0.5:
-        yield (
-            "frozen_twins",
-            (
-                f"it is all but determined by {twin!r}, which is missing in the same rows, so both keep "
-                f"their starting values and ignore {listed(map(repr, sorted(unseen - {twin})))}; "
-                f"set its exclude to {[twin]}"
             ),
         )
 

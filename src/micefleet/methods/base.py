@@ -15,6 +15,8 @@ from micefleet.schema import Column, Kind, Margin
 Summary = TypeVar("Summary")
 #: Numbers, text and arrays by name, perhaps nested. Nothing else can be saved in a store.
 Record = dict[str, Any]
+# A share of the target's variance or deviance.
+_DETERMINED = 0.12
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Training(Protocol):
 
     @property
     def starting(self) -> bool:
-        """True while the chain is only drawing its starting values."""
+        """True in the first round of starting values, which later updates replace."""
 
     def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         """The sum over blocks of a picklable function, on all rows or a fair sample of about this share."""
@@ -166,6 +168,13 @@ class Method:
     def in_own_units(self, parameters: np.ndarray, target: Target, design: Design, draw: Draw) -> np.ndarray:
         """Parameters as the audit log shows them."""
         return parameters
+
+
+def note_determinants(draw: Draw, coefficients: np.ndarray, unexplained: float) -> None:
+    """If a starting model all but determines its target, name the slots that it rests on."""
+    if unexplained < _DETERMINED:
+        weights = np.abs(coefficients[:, 1:]).max(axis=0)
+        draw.details["determinants"] = draw.slots[1:][weights > 0.05 * weights.max(initial=0)]
 
 
 def held_event(training: Training, identified: np.ndarray) -> dict[str, str]:

@@ -35,7 +35,7 @@ class Poisson(LikelihoodMethod):
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         rates = self.rates(recipients, draw)
-        counts = _poisson_quantiles(rates, recipients.noise.uniform())
+        _poisson_quantiles(rates, recipients.noise.uniform(), counts := np.zeros(len(rates)))
         large = np.flatnonzero(rates > _LARGE_MEAN)
         normal = recipients.noise.branch("large", large).normal()
         counts[large] = np.rint(rates[large] + np.sqrt(rates[large]) * normal + (normal**2 - 1) / 6)
@@ -66,8 +66,7 @@ def _moments(cases: Cases) -> np.ndarray:
 
 
 @kernel
-def _poisson_quantiles(rates: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    counts = np.zeros(len(rates))
+def _poisson_quantiles(rates: np.ndarray, uniforms: np.ndarray, counts: np.ndarray) -> None:
     for i in range(len(rates)):
         chance = np.exp(-rates[i])
         left = uniforms[i] - chance
@@ -75,4 +74,3 @@ def _poisson_quantiles(rates: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
             counts[i] += 1
             chance *= rates[i] / counts[i]
             left -= chance
-    return counts

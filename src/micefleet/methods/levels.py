@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training
+from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training, note_determinants
 from micefleet.methods.likelihood import LikelihoodMethod, response
 from micefleet.methods.sample import fall_back
 from micefleet.numerics import families
@@ -16,6 +16,10 @@ from micefleet.numerics.matrix import Matrix
 #: Past this many parameters a multinomial model costs too much.
 MOST_PARAMETERS = 2_000
 _NUDGE = 0.01
+# In standard errors of a count.
+_FARTHEST = 4
+# In log odds: about what a level seen once leaves unknown.
+_LEAST_ERROR = 2.5
 #: The root mean square error in a level's probability at which proportional odds counts as wrong.
 MISFIT = 0.03
 _MISFIT_ROWS = 30_000
@@ -39,6 +43,9 @@ class LevelMethod(LikelihoodMethod):
             draw.details["recoding"] = (np.cumsum(counts > 0) - 1).astype(training.target.column.dtype)
         margin = counts[codes].astype(np.float64)
         deviation = self.fit_and_draw(training, draw, margin, draw.rows - margin.max(), margin.min())
+        if training.starting:
+            unexplained = draw.details["loglik"] / (margin @ np.log(margin / draw.rows))
+            note_determinants(draw, self.family(draw).split(draw.fitted)[0], unexplained)
         if margin.min() < 4 * (len(draw.slots) - 1) ** 2:
             self._keep_rare_levels_rare(training, draw, deviation, margin)
         return draw
@@ -60,10 +67,15 @@ class LevelMethod(LikelihoodMethod):
         fitted, nudged, reached = expected(
             draw.fitted, self.displaced(draw, _NUDGE * deviation, margin), draw.drawn
         )
-        wanted = fitted * np.exp(np.clip(np.log(nudged / fitted) / _NUDGE, -5, 5))
+        reach = _FARTHEST / np.sqrt(margin)
+        wanted = fitted * np.exp(np.clip(np.log(nudged / fitted) / _NUDGE, -reach, reach))
         wanted *= draw.rows / wanted.sum()
+        best, least = draw.drawn, np.inf
         for _ in range(30):
-            if (np.abs(reached - wanted) < 0.1 * np.sqrt(np.minimum(wanted, wanted**2))).all():
+            misses = np.abs(reached - wanted)
+            if misses.sum() < least:
+                best, least = draw.drawn, misses.sum()
+            if (misses < 0.1 * np.sqrt(np.minimum(wanted, wanted**2))).all():
                 return
             step = np.zeros(len(draw.drawn))
             step[baseline] = family.null_model(wanted) - family.null_model(reached)
@@ -71,6 +83,7 @@ class LevelMethod(LikelihoodMethod):
                 step /= 2
             draw.drawn = draw.drawn + step
             (reached,) = expected(draw.drawn)
+        draw.drawn = best
 
     def chances(self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0) -> np.ndarray:
         """Of the levels that occur: shape (levels, rows)."""
@@ -128,10 +141,31 @@ class OrdinalMethod(LevelMethod):
         labels = [target.column.levels[code] for code in draw.details["codes"]]
         return [f"{lower}|{upper}" for lower, upper in pairwise(labels)]
 
+    def boundaries(self, extras: np.ndarray) -> np.ndarray:
+        """Where each level gives way to the next, on the scale of x'beta. Linear along the first axis."""
+        return extras
+
+    def deviate(self, draw: Draw, factor: Factor, rng: np.random.Generator) -> np.ndarray:
+        """Between separated levels the likelihood is flat, so the doubt about a level's width is capped."""
+        deviation, extras = factor.deviate(rng), self.family(draw).extras
+        contrasts = np.diff(self.boundaries(np.eye(extras, factor.size, factor.size - extras)), axis=0)
+        covariances = np.array([factor.solve(each) for each in contrasts]).reshape(contrasts.shape)
+        errors = np.maximum(np.abs(contrasts @ draw.fitted) / 2, _LEAST_ERROR)
+        if not (loose := (contrasts * covariances).sum(axis=1) > errors**2).any():
+            return deviation
+        # Condition on an observation of each such width.
+        contrasts, covariances, errors = contrasts[loose], covariances[loose], errors[loose]
+        surprise = contrasts @ deviation + errors * rng.standard_normal(len(errors))
+        spread = contrasts @ covariances.T + np.diag(errors**2)
+        return deviation - np.linalg.solve(spread, surprise) @ covariances
+
 
 class AdjacentCategory(OrdinalMethod):
     name = "acat"
     likelihood = families.AdjacentCategory
+
+    def boundaries(self, extras: np.ndarray) -> np.ndarray:
+        return -np.diff(extras, axis=0, prepend=0)
 
 
 class ContinuationRatio(OrdinalMethod):

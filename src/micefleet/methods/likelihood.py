@@ -1,6 +1,6 @@
 """What the methods fitted by Newton's method share."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import ClassVar
 
@@ -22,6 +22,9 @@ _SAMPLE_EVENTS = 100
 _COSTLY_PASS = 200_000
 # The Hessian of a float32 design has seven digits.
 _DEPENDENT = 1e-6
+# A slope's prior sd is at least this share of the slope, found in at most so many fits.
+_TAIL = 0.4
+_MOST_PRIORS = 3
 
 
 def response(cases: Cases, draw: Draw) -> np.ndarray:
@@ -60,12 +63,13 @@ class LikelihoodMethod(Method):
             draw.events["failed_fit"] = (
                 f"no convergence in {optimum.passes} passes; the best parameters were used"
             )
-        deviation = self.deviate(optimum.factor, training.rng)
-        draw.fitted, draw.details["passes"] = optimum.parameters, optimum.passes
+        draw.fitted = optimum.parameters
+        deviation = self.deviate(draw, optimum.factor, training.rng)
+        draw.details |= {"passes": optimum.passes, "loglik": optimum.loglik}
         draw.drawn = self.displaced(draw, deviation, margin)
         return deviation
 
-    def deviate(self, factor: Factor, rng: np.random.Generator) -> np.ndarray:
+    def deviate(self, draw: Draw, factor: Factor, rng: np.random.Generator) -> np.ndarray:
         return factor.deviate(rng)
 
     def displaced(self, draw: Draw, deviation: np.ndarray, margin: np.ndarray) -> np.ndarray:
@@ -88,11 +92,16 @@ class LikelihoodMethod(Method):
         def evaluate(parameters: np.ndarray, curvature: bool, share: float = 1.0) -> Sums:
             return training.total(partial(_block_sums, family, draw, parameters, curvature), share)
 
+        def precisions(at: np.ndarray | Optimum) -> np.ndarray:
+            """The prior gives way to a slope that the rows drive far into its tail."""
+            parameters = at.parameters if isinstance(at, Optimum) else at
+            sds = np.maximum(self.prior_sd, np.abs(parameters) * (0 if crowding else _TAIL))
+            return (1 + slopes * crowding**2) / sds**2
+
         solve = partial(
             maximise,
             family,
             tolerance=TOLERANCE * max(size, 4) ** 0.5,
-            slope_precision=(1 + slopes * crowding**2) / self.prior_sd**2,
             reuse_hessian=draw.rows * size > _COSTLY_PASS,
             hold_dependent=draw.rows > 2 * slopes,
             dependent=_DEPENDENT,
@@ -102,9 +111,9 @@ class LikelihoodMethod(Method):
         if training.memory.get("shape") == shape:
             start = _restored(training.memory["optimum"])
         elif share < 0.4:
-            rough = solve(partial(evaluate, share=share), start)
+            rough = solve(partial(evaluate, share=share), start, slope_precision=precisions(start))
             if rough.converged and training.starting:
-                return rough
+                return replace(rough, loglik=rough.loglik / share)
             if rough.converged:
                 # One cheap step on all rows, so that the costly Hessian is taken close to the optimum.
                 start = rough.parameters + share * rough.factor.solve(
@@ -112,7 +121,10 @@ class LikelihoodMethod(Method):
                 )
                 if np.abs(start - rough.parameters).max() > 1 or not family.admits(family.split(start)[1]):
                     start = rough.parameters
-        optimum = solve(evaluate, start)
+        for _ in range(_MOST_PRIORS):
+            start = optimum = solve(evaluate, start, slope_precision=(used := precisions(start)))
+            if not optimum.converged or (2 * precisions(optimum) >= used).all():
+                break
         training.memory.update(shape=shape if optimum.converged else "", optimum=asdict(optimum))
         return optimum
 

@@ -3,7 +3,16 @@
 import numpy as np
 
 from micefleet.design.fields import Design
-from micefleet.methods.base import Draw, Method, Recipients, Record, Target, Training, held_event
+from micefleet.methods.base import (
+    Draw,
+    Method,
+    Recipients,
+    Record,
+    Target,
+    Training,
+    held_event,
+    note_determinants,
+)
 from micefleet.methods.sample import fall_back
 from micefleet.numerics.least_squares import rounding_gain, shrinking_least_squares
 from micefleet.numerics.matrix import Matrix
@@ -33,7 +42,10 @@ class LinearMethod(Method):
                 f"ridge penalty {fit.penalty:.3g}, for {len(cross) - 2} predictors in {rows} rows"
             )
         fitted, drawn = np.append(fit.coefficients, fit.sigma), np.append(coefficients, sigma)
-        return Draw(self.name, training.slots, rows, fitted, drawn, events=events)
+        draw = Draw(self.name, training.slots, rows, fitted, drawn, events=events)
+        if training.starting and not fit.penalty and (spread := cross[-1, -1] - cross[0, -1] ** 2 / rows) > 0:
+            note_determinants(draw, fit.coefficients[None], fit.residual_squares / spread)
+        return draw
 
     def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
         return [*(design.names[slot] for slot in draw.slots), "sigma"]

@@ -80,7 +80,7 @@ def maximise(
     start: np.ndarray | Optimum,
     *,
     tolerance: float,
-    slope_precision: float = 0.0,
+    slope_precision: float | np.ndarray = 0.0,
     reuse_hessian: bool = False,
     hold_dependent: bool = True,
     dependent: float = DEPENDENT,
@@ -96,7 +96,7 @@ def maximise(
     tolerance
         The error that may remain, in standard errors.
     slope_precision
-        Of a normal prior on each slope.
+        Of a normal prior on each slope: one number, or one for each parameter.
     reuse_hessian
         Take steps from the gradient alone while they converge fast.
     hold_dependent
@@ -135,9 +135,10 @@ def maximise(
         size, reach = abs(gradient @ step) ** 0.5, float(np.abs(step).max())
         if not fresh and last_size:
             contraction = size / last_size
-            if not contraction < 0.5:
-                known = None
-                continue
+        # No likelihood checks a step with an old Hessian, so a long one is not taken.
+        if not fresh and not (reach < 4 * _HESSIAN_REACH and (contraction < 0.5 or not last_size)):
+            known = None
+            continue
         if not np.isfinite(reach):
             break
         longest = max(_LONGEST_STEP, np.abs(parameters).max())
@@ -157,7 +158,7 @@ def maximise(
     return Optimum(best.anchor, best.factor, best.anchor, best.loglik, 1.0, passes, converged=False)
 
 
-def _precisions(family: Family, size: int, slope_precision: float) -> np.ndarray:
+def _precisions(family: Family, size: int, slope_precision: float | np.ndarray) -> np.ndarray:
     precision = np.full(size, slope_precision)
     coefficients, extras = family.split(precision)
     coefficients[:, 0], extras[:] = 0, family.extra_precision

@@ -41,7 +41,7 @@ def from_lightgbm(model: str) -> Trees:
 def add_scores(trees: Trees, x: np.ndarray, scores: np.ndarray) -> None:
     """Add the trees' values for the rows of `x` to `scores`, shape (outputs, rows). Trees take turns."""
     parts = (trees[name] for name in ("features", "thresholds", "children", "values", "roots", "depths"))
-    _add_scores(np.ascontiguousarray(x), *parts, scores)
+    _add_scores(np.ascontiguousarray(x), *parts, scores, np.empty(_TILE, np.uint32))
 
 
 @kernel
@@ -54,9 +54,9 @@ def _add_scores(
     roots: np.ndarray,
     depths: np.ndarray,
     scores: np.ndarray,
+    nodes: np.ndarray,
 ) -> None:
     # A tile of rows goes down a level at a time, so that no branch depends on the data.
-    nodes = np.empty(_TILE, np.uint32)
     for first in range(0, len(x), _TILE):
         tile = x[first : first + _TILE]
         for tree in range(len(roots)):

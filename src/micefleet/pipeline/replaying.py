@@ -202,9 +202,10 @@ def _reconstruct(
     plan = chain.plan
     while chain.sweeps < sweep - 1:
         chain.sweep()
-    order = list(plan.steps if sweep else plan.start_order)
-    for each in order[: order.index(name) + 1]:
-        chain.update(plan.steps[each], sweep)
+    for step, repeat in chain.updates(sweep):
+        chain.update(step, sweep, repeat)
+        if step.name == name:
+            break
     # The column's fill waits for the flush, so until then the blocks are as the fit saw them.
     fill = Fill(name, chain.draws[name], 0, completed=plan.steps[name].compatible and sweep > 0)
     found = blocks.visit(partial(_rows, "fitted", fill, wanted))

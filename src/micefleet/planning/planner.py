@@ -1,5 +1,6 @@
 """From the schema, margins and settings to a plan."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,9 +61,7 @@ class Planner:
             analysis = _Model(method, predictors.of(outcome), predictors.as_number(outcome, needed=False))
         steps = _Steps(self, predictors)
 
-        start_order = self.dependencies.ordered(
-            sorted(self.targets, key=lambda name: self.margins[name].missing)
-        )
+        start_order = self.dependencies.ordered(sorted(self.targets, key=self._start_rank))
         made, unfilled = {}, set()
         for name in reversed(start_order):
             following = [other for other in self.dependencies.downstream(name) if self.margins[other].missing]
@@ -90,6 +89,10 @@ class Planner:
             fences,
             {name: "; ".join(each) for name, each in notes.items() if each},
         )
+
+    def _start_rank(self, name: str) -> tuple[int, float]:
+        """Of columns with as many gaps, the coarser comes later, since it may be a recoding of the finer."""
+        return self.margins[name].missing, -(len(self.schema[name].levels) or math.inf)
 
     def _model(self, name: str, predictors: Predictors, notes: list[str]) -> _Model:
         fields = predictors.of(name)

@@ -1,9 +1,10 @@
 """One chain: for each column in turn, fit, draw parameters, and draw its gaps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Fill, Filled, Query, Question, RevealedQuery
+from micefleet.sampler.start import start_phases
 
 # Subtraction that leaves less than this share of a sum of squares has lost too many digits.
 _CANCELLATION = 1e-6
@@ -60,27 +62,36 @@ class Chain:
 
     def sweep(self) -> None:
         sweep = self.sweeps + 1
-        for name in self.plan.steps if sweep else self.plan.start_order:
-            self.update(self.plan.steps[name], sweep)
+        for step, repeat in self.updates(sweep):
+            self.update(step, sweep, repeat)
         self.flush()
         self.sweeps = sweep
 
-    def update(self, step: Step, sweep: int) -> None:
+    def updates(self, sweep: int) -> Iterator[tuple[Step, int]]:
+        """Each with the number of its round, since the start can have several."""
+        rounds = count()
+        for steps, repeats in (
+            [(self.plan.steps.values(), 1)] if sweep else start_phases(self.plan, self.draws)
+        ):
+            for repeat in islice(rounds, repeats):
+                yield from ((step, repeat) for step in steps)
+
+    def update(self, step: Step, sweep: int, repeat: int = 0) -> None:
         began = time.perf_counter()
-        fill = self.fit(step, sweep)
+        fill = self.fit(step, sweep, repeat)
         self.flush()
         self.draws[step.name] = fill.draw
         self._pending = fill, sweep, time.perf_counter() - began
 
-    def fit(self, step: Step, sweep: int) -> Fill:
+    def fit(self, step: Step, sweep: int, repeat: int = 0) -> Fill:
         """Draw a model from the current values, and return the order to fill from it."""
-        identity = (self.plan.seed, self.number, sweep, self.plan.schema.positions[step.name])
+        identity = (self.plan.seed, self.number, sweep - repeat, self.plan.schema.positions[step.name])
         rng, compatible, outcome = generator(*identity, "parameters"), step.compatible and sweep > 0, None
         if compatible and self.plan.outcome:
-            outcome = self._draw(self.plan.outcome, "analysis", rng, sweep, completed=True)
+            outcome = self._draw(self.plan.outcome, "analysis", rng, starting=False, completed=True)
             if outcome.method != self.plan.outcome.target.method:
                 outcome = None
-        draw = self._draw(step, f"column {step.name}", rng, sweep, completed=compatible)
+        draw = self._draw(step, f"column {step.name}", rng, not (sweep or repeat), compatible)
         if step.guards and step.target.column.categorical and not method_named(draw.method).uses_donors:
             self._weigh_silence(step, draw)
         return Fill(step.name, draw, derive_key(*identity), outcome, compatible)
@@ -97,10 +108,13 @@ class Chain:
             expected, revealed = counts
             draw.details["silence"] = np.clip(1 - revealed / (expected + 1), 0.01, 1)
 
-    def _draw(self, step: Step, owner: str, rng: np.random.Generator, sweep: int, completed: bool) -> Draw:
-        slots = step.slots if sweep else step.start_slots
-        memory = self._memories.setdefault(owner, {}) if sweep else {}
-        training = _Training(self, step.target, self.plan.design, slots, rng, memory, sweep == 0, completed)
+    def _draw(
+        self, step: Step, owner: str, rng: np.random.Generator, starting: bool, completed: bool
+    ) -> Draw:
+        memory = {} if starting else self._memories.setdefault(owner, {})
+        training = _Training(
+            self, step.target, self.plan.design, step.slots, rng, memory, starting, completed
+        )
         return method_named(step.target.method).fit(training)
 
     def flush(self) -> None:

@@ -12,8 +12,9 @@ from micefleet.methods import Cases, Draw, Record, method_named
 from micefleet.numerics.noise import derive_key
 from micefleet.sampler.block import Block, Memory, Observed
 from micefleet.sampler.chain import Chain
-from micefleet.sampler.plan import Plan
+from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, settle
+from micefleet.sampler.start import start_phases
 
 #: For a row with one gap, with several that are loosely tied, with several closely tied, and with near twins.
 SWEEPS = (1, 5, 15, 60)
@@ -33,8 +34,11 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
     plan = chain.plan
     most = int(np.clip(_DONORS_IN_ALL // max(len(plan.steps), 1), *_DONORS))
 
-    def model(name: str, sweep: int, most: int) -> Record:
-        fill, pool = chain.fit(plan.steps[name], sweep), {}
+    draws: dict[str, Draw] = {}
+
+    def model(step: Step, sweep: int, phase: int, most: int) -> Record:
+        fill, pool = chain.fit(step, sweep, phase), {}
+        draws[step.name] = fill.draw
         if method_named(fill.draw.method).uses_donors:
             # Chains take turns among the groups, so that the choice of donors counts as uncertainty.
             groups = fill.groups(plan.blocks)
@@ -46,8 +50,11 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
         return {"draw": vars(fill.draw), "outcome": fill.outcome and vars(fill.outcome), "pool": pool}
 
     return {
-        "starts": {name: model(name, 0, min(most, _START_DONORS)) for name in plan.start_order},
-        "models": {name: model(name, sweep, most) for name in plan.steps},
+        "starts": [
+            [{step.name: model(step, 0, phase, min(most, _START_DONORS)) for step in steps}, repeats]
+            for phase, (steps, repeats) in enumerate(start_phases(plan, draws))
+        ],
+        "models": {name: model(step, sweep, 0, most) for name, step in plan.steps.items()},
         "couplings": _couplings(plan, chain.ask(Query(None, np.arange(plan.design.width), _gram))),
     }
 
@@ -120,8 +127,9 @@ class FrozenChain:
         settle(block)
         block.encode()
         # A lone gap is drawn from observed values only, so it needs no start.
-        for sweep in range(0 if sweeps > 1 else 1, sweeps + 1):
-            for name, model in self.saved["models" if sweep else "starts"].items():
+        starts = [models for models, repeats in self.saved["starts"] for _ in range(repeats)] * (sweeps > 1)
+        for sweep, models in enumerate([*starts, *[self.saved["models"]] * sweeps]):
+            for name, model in models.items():
                 if name in block.imputed:
                     key = derive_key(self.plan.seed, self.number, "new rows", sweep, name)
                     outcome = Draw(**model["outcome"]) if model["outcome"] else None

@@ -93,14 +93,19 @@ class Plan:
         steps = [*self.steps.values(), *filter(None, [self.outcome])]
         return any(method_named(step.target.method).linear for step in steps)
 
-    @property
-    def exact_in_one_sweep(self) -> bool:
-        """Whether no model reads an imputed cell, so that more sweeps could add nothing."""
+    @cached_property
+    def changing(self) -> np.ndarray:
+        """For each slot, whether any update rewrites it."""
         changing = np.zeros(self.design.width, bool)
         for step in self.steps.values():
             changing[self.design.slots(step.fields)[1:]] = True
+        return changing
+
+    @property
+    def exact_in_one_sweep(self) -> bool:
+        """Whether no model reads an imputed cell, so that more sweeps could add nothing."""
         return not any(
-            step.compatible or step.guards or step.downstream or changing[step.slots].any()
+            step.compatible or step.guards or step.downstream or self.changing[step.slots].any()
             for step in self.steps.values()
         )
 

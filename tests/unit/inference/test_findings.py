@@ -127,15 +127,6 @@ def test_a_predictor_held_at_zero(x, rng):
     assert "site[T.new]" in signs({"x": x, "site": site, "y": (y > 0).mask(y.isna())})["held_at_zero"]
 
 
-def test_frozen_twins_and_their_remedy(x, rng):
-    z = pd.Series(0.7 * x + 0.7 * rng.standard_normal(ROWS)).mask(rng.random(ROWS) < 0.4)
-    columns = {"y": gappy(x), "twin": gappy(2 * x), "z": z}
-    assert "['twin']" in signs(columns, {"predictors": ["twin", "z"]})["frozen_twins"]
-    run = micefleet.impute(pd.DataFrame(columns), columns={"y": {"exclude": ["twin"]}})
-    assert "frozen_twins" not in {each.code for each in run.diagnostics().findings}
-    assert run.pool("z ~ y").estimate["y"] == pytest.approx(0.7, abs=0.06)
-
-
 def test_a_gate_held_at_zero_is_expected(x, rng):
     smoker = rng.choice(["no", "yes"], ROWS)
     y = gappy(10 + x + rng.standard_normal(ROWS)).where(smoker == "yes")

@@ -40,7 +40,7 @@ class OneShard(Shard):
 def binary_sweep(monkeypatch, order, uniforms):
     """The eight-row table after one sweep, and the fitted P(target = 1) at each value of the predictor."""
     without_prior(monkeypatch)
-    monkeypatch.setattr(Logistic, "deviate", lambda self, factor, rng: np.zeros(factor.size))
+    monkeypatch.setattr(Logistic, "deviate", lambda self, draw, factor, rng: np.zeros(factor.size))
     monkeypatch.setattr(Noise, "uniform", lambda self: np.array(uniforms.pop(0)))
     # The level 1 comes first, so that a uniform below its probability picks it.
     codes = {

@@ -1,0 +1,35 @@
+"""The rounds that draw a chain's starting values.
+
+Where a column all but follows from others (a twin, a total, a recoding), the cells that they miss together
+can never move again: each is redrawn from the other. So they must start from a settled chain. It runs
+blind to the followers, which are then filled from it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from micefleet.methods import Draw
+from micefleet.sampler.plan import Plan, Step
+
+_BLIND_ROUNDS = 8
+
+
+def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[Step], int]]:
+    """Updates, and how many rounds of them to make. `draws` must gain the first phase's models as it runs."""
+    first = [plan.steps[name] for name in plan.start_order]
+    yield [replace(step, slots=step.start_slots) for step in first], 1
+    followers = [
+        step for step in first if plan.changing[draws[step.name].details.get("determinants", [])].any()
+    ]
+    names = {step.name for step in followers}
+    others = [step for step in plan.steps.values() if step.name not in names]
+    if followers and len(others) > 1:
+        yield [_blind(plan, step, followers) for step in others], _BLIND_ROUNDS
+        yield [_blind(plan, step, followers[place:]) for place, step in enumerate(followers)], 1
+
+
+def _blind(plan: Plan, step: Step, followers: Sequence[Step]) -> Step:
+    hidden = plan.design.slots(field for follower in followers for field in follower.fields)[1:]
+    return replace(step, slots=step.slots[~np.isin(step.slots, hidden)])
