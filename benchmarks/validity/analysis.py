@@ -8,7 +8,11 @@ from scipy.special import expit
 
 import micefleet
 from benchmarks.validity.cells import as_arrays
+from micefleet.numerics.families import AdjacentCategory, ContinuationRatio, ProportionalOdds
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.newton import likelihood_sums, maximise
 
+ORDINAL = {"polr(y)": ProportionalOdds, "acat(y)": AdjacentCategory, "cratio(y)": ContinuationRatio}
 POPULATION_TABLES = 2000
 """The truth is the fit to this many tables at once, so it is off by about 0.02 standard errors."""
 
@@ -20,14 +24,26 @@ def _term(text, columns):
     return (columns[name] == "abcd".index(level)).astype(float) if level else columns[name]
 
 
+def _ordinal(likelihood, y, x):
+    _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
+    family, matrix = likelihood(len(counts)), Matrix.of(np.column_stack([np.ones(len(x)), x]))
+    sums = functools.partial(likelihood_sums, family, matrix, codes)
+    optimum = maximise(family, sums, family.start(len(matrix.slots), counts), tolerance=1e-6)
+    return optimum.parameters[1], optimum.factor.inverse()[1, 1]
+
+
 def fit(estimand, columns):
     """The first term's estimate and variance in each table, from columns of shape (tables, rows).
 
-    The indicator of a level gets a logistic fit; a number gets least squares with HC2 standard errors.
+    The indicator of a level gets a logistic fit, `polr(y)` and its like that model, and a number least
+    squares with HC2 standard errors.
     """
     outcome, terms = estimand.split(" ~ ")
-    y = _term(outcome, columns)[..., None]
     slopes = [_term(term, columns) for term in terms.split(" + ") if term != "1"]
+    if outcome in ORDINAL:
+        tables = zip(columns["y"], np.stack(slopes, axis=-1), strict=True)
+        return np.transpose([_ordinal(ORDINAL[outcome], *table) for table in tables])
+    y = _term(outcome, columns)[..., None]
     x = np.stack([*slopes, np.ones(y.shape[:2])], axis=-1)
     if "=" in outcome:
         beta, step = np.zeros((len(x), x.shape[2], 1)), np.inf

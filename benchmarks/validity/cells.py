@@ -104,6 +104,7 @@ def _cells():
         _single("logreg", "rare", laws.rare_event, 1000, MCAR, 0.4, "b", **rare),
         _single("polr", "mcar", laws.proportional, 300, MCAR, 0.2, "d"),
         _single("polr", "mar", laws.proportional, 300, MAR, 0.6, "d"),
+        _single("polr", "slope", laws.proportional, 300, MAR, 0.6, estimands=("polr(y) ~ x + z",)),
         _single(
             "polr", "rare", laws.rare_first_level, 1000, MAR, 0.4, estimands=("y=a ~ 1", "y=b ~ 1"), **rare
         ),
@@ -112,6 +113,10 @@ def _cells():
         _single("polyreg", "rare", laws.rare_last_level, 1000, MCAR, 0.4, "c", **rare),
         _single("acat", "mar", laws.adjacent, 500, MAR, 0.5, "d", r_method=None),
         _single("cratio", "mar", laws.sequential, 500, MAR, 0.5, "d", r_method=None),
+        _single("acat", "slope", laws.adjacent, 500, MAR, 0.5, estimands=("acat(y) ~ x + z",), r_method=None),
+        _single(
+            "cratio", "slope", laws.sequential, 500, MAR, 0.5, estimands=("cratio(y) ~ x + z",), r_method=None
+        ),
         _single("poisson", "mar", laws.poisson, 500, MAR, 0.4, r_method="pmm"),
         _single("negbin", "mar", laws.overdispersed, 500, MAR, 0.4, r_method="pmm"),
         _single("forest", "mar", laws.curved, 500, MAR, 0.3, r_method="cart"),
@@ -123,7 +128,15 @@ def _cells():
     cells = []
     for cell in listed:
         cells.append(cell)
-        if cell.name in ("norm-mar", "pmm-mar", "logreg-mar", "polr-mar", "polyreg-mar", "mixed-mar"):
+        if cell.name in (
+            "norm-mar",
+            "pmm-mar",
+            "logreg-mar",
+            "polr-mar",
+            "polr-slope",
+            "polyreg-mar",
+            "mixed-mar",
+        ):
             cells.append(_variant(cell, "blocks", block_rows=cell.rows // 4))
         if cell.name == "interaction":
             cells.append(_variant(cell, "declared", analysis={"formula": "y ~ x * z", "family": "gaussian"}))

@@ -17,7 +17,7 @@ from micefleet.locations import Location
 from micefleet.tables import files
 from tests.services import dask_cluster, s3_server
 
-TABLE = clinic_table(600).astype({"clinic": "str", "smoker": "str", "pain": "str"})
+TABLE = clinic_table(600).astype(dict.fromkeys(["clinic", "smoker", "pain"], object)).infer_objects()
 SETTINGS = {"m": 2, "sweeps": 2, "columns": {"pain": {"kind": "ordinal", "levels": list(PAIN_LEVELS)}}}
 
 

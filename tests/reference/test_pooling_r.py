@@ -24,8 +24,9 @@ def tolerance(case):
 
 @pytest.fixture(scope="module")
 def run():
-    kinds = {"g": "category", "event": "category", "grade": pd.CategoricalDtype(ordered=True)}
+    kinds = {"g": "category", "event": "category", "grade": "category"}
     long = pd.read_csv(FOLDER / "completed.csv", dtype=kinds, index_col=".imp")
+    long["grade"] = long.grade.cat.as_ordered()
     return Completed([table.reset_index(drop=True) for _, table in long.groupby(".imp")])
 
 
