@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from zarr.storage import LocalStore
 
 import micefleet
 from micefleet.errors import DamageError
@@ -76,7 +77,7 @@ def out(table, tmp_path_factory):
 
 
 def by_original_name(out, group):
-    arrays = xr.open_zarr(out, group=group).load()
+    arrays = xr.open_zarr(LocalStore(out), group=group).load()
     return {array.attrs["original_name"]: array for array in arrays.values()}
 
 
@@ -114,9 +115,9 @@ def test_every_group_opens_without_a_warning(out):
     tree = xr.open_datatree(out, engine="zarr").load()
     assert set(tree.groups) == {"/", "/completed", "/masks", "/audit", "/audit/0", "/audit/1"}
     for path in tree.groups:
-        xr.testing.assert_identical(xr.open_zarr(out, group=path).load(), tree[path].to_dataset())
-    for _, member in zarr.open_group(out, mode="r").members(max_depth=None):
-        assert zarr.open(out / member.path, mode="r").attrs.asdict() == member.attrs.asdict()
+        xr.testing.assert_identical(xr.open_zarr(LocalStore(out), group=path).load(), tree[path].to_dataset())
+    for _, member in zarr.open_group(LocalStore(out), mode="r").members(max_depth=None):
+        assert zarr.open(LocalStore(out) / member.path, mode="r").attrs.asdict() == member.attrs.asdict()
     log = micefleet.open(out).audit(chain=1, start=True)
     assert tree["audit/1"]["column"].to_numpy().tolist() == log["column"].tolist()
     np.testing.assert_array_equal(tree["audit/1"]["mean"], log["mean"])
