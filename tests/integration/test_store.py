@@ -112,12 +112,12 @@ def test_masks_mark_the_cells_that_were_missing(table, out):
 
 
 def test_every_group_opens_without_a_warning(out):
-    tree = xr.open_datatree(out, engine="zarr").load()
+    tree = xr.open_datatree(LocalStore(out), engine="zarr").load()
     assert set(tree.groups) == {"/", "/completed", "/masks", "/audit", "/audit/0", "/audit/1"}
     for path in tree.groups:
         xr.testing.assert_identical(xr.open_zarr(LocalStore(out), group=path).load(), tree[path].to_dataset())
     for _, member in zarr.open_group(LocalStore(out), mode="r").members(max_depth=None):
-        assert zarr.open(LocalStore(out) / member.path, mode="r").attrs.asdict() == member.attrs.asdict()
+        assert zarr.open(LocalStore(out / member.path), mode="r").attrs.asdict() == member.attrs.asdict()
     log = micefleet.open(out).audit(chain=1, start=True)
     assert tree["audit/1"]["column"].to_numpy().tolist() == log["column"].tolist()
     np.testing.assert_array_equal(tree["audit/1"]["mean"], log["mean"])
