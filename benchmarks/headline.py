@@ -33,7 +33,7 @@ RACES = {
     "pmm": Race("continuous", "pmm", 1_000_000, "statsmodels", 1_000_000, 100_000, 60),
     "mixed": Race("mixed", "pmm", 1_000_000, "miceforest", 100_000, 20_000, 150),
     "ordinal": Race("ordinal", "pmm", 1_000_000, "miceforest", 100_000, 10_000, 120),
-    "wide": Race("wide", "norm", 100_000, "scikit-learn", 20_000, 3_000, 200),
+    "wide": Race("wide", "norm", 100_000, "scikit-learn", 100_000, 3_000, 200),
 }
 
 

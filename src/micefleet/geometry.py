@@ -11,6 +11,7 @@ import numpy as np
 
 _BLOCK_ROWS = (65_536, 262_144)
 _USUAL_ROWS = 131_072
+_FEWEST_ROWS = 32_768
 _BLOCK_BYTES = 128 << 20
 _STRIPE_BYTES = (24 << 20, 256 << 20)
 # Blocks and stripes grow before there are more of them than this, since each pair of the two is a read.
@@ -35,7 +36,9 @@ class Geometry:
         blocks = -(-rows // (block_rows or natural))
         if blocks > 4 and not block_rows:
             blocks += -blocks % 4
-        stripe_bytes = _within(rows * stored_row_bytes // _FEW[1], _STRIPE_BYTES)
+        # Each column of a stripe is a file, so a wide table gets larger stripes.
+        least = min(_FEWEST_ROWS * stored_row_bytes, 2 * _STRIPE_BYTES[0])
+        stripe_bytes = _within(max(rows * stored_row_bytes // _FEW[1], least), _STRIPE_BYTES)
         stripes = max(-(-rows * stored_row_bytes // stripe_bytes), min(-(-rows // _BLOCK_ROWS[1]), _FEW[1]))
         stripes += stripes > 1 and stripes % 2
         return cls(rows, blocks, -(-rows // (blocks * stripes)))
