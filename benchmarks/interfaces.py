@@ -190,7 +190,7 @@ def apply(options):
 
 
 def rules(options):
-    """Bounds, skip logic and a derived column, against the same table imputed without them."""
+    """Bounds, skip logic and a derived column, against the table as it was before it was given them."""
     table, path = pd.read_parquet(mixed(options)), WORK / "ruled.parquet"
     level = table.b0.cat.categories[0]
     low, high = table.x0.quantile([0.05, 0.95])
@@ -201,8 +201,8 @@ def rules(options):
         "total": {"derive": "x2 + x3"},
     }
     plain, ruled = (
-        measure.impute(path, 4, 10, repeats=options.repeats, settings=settings).seconds
-        for settings in (None, {"columns": columns})
+        measure.impute(each, 4, 10, repeats=options.repeats, settings=settings).seconds
+        for each, settings in [(mixed(options), None), (path, {"columns": columns})]
     )
     yield {"plain seconds": plain, "with rules": ruled, "ratio": Figure(ruled / plain, "x", at_most=1.5)}
 
