@@ -10,7 +10,7 @@ import numpy as np
 from micefleet.design.expressions import Values
 from micefleet.design.factors import Indicators, Levels, Numbers, bind_factor
 from micefleet.errors import InputError
-from micefleet.grammar import Node, Product, parse_predictor
+from micefleet.grammar import Node, Product
 from micefleet.limits import MAX_DESIGN_WIDTH
 from micefleet.schema import Margin, Schema
 
@@ -40,15 +40,6 @@ class Term:
         if len(blocks) == 1:
             return blocks[0]
         return np.concatenate([np.empty((0, len(values[self.columns[0]]))), *blocks])
-
-
-def bind_terms(text: str, schema: Schema, margins: Mapping[str, Margin], outcome: str) -> list[Term]:
-    """The terms of a formula's right side, coded for a model with an intercept, which is not among them.
-
-    How a term is coded depends on the terms before it, so bind a model's terms together, joined by "+".
-    """
-    products = parse_predictor(text).expand(other_columns(schema, [outcome]))
-    return code_terms([(), *filter(None, products)], schema, margins)
 
 
 def other_columns(schema: Schema, outcomes: Sequence[str]) -> list[str]:

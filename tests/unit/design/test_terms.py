@@ -3,15 +3,18 @@ import dataclasses
 import numpy as np
 import pytest
 
-from micefleet.design.terms import bind_terms
+from micefleet.design.terms import code_terms, other_columns
 from micefleet.errors import InputError
+from micefleet.grammar import parse_predictor
 from tests.completed import margins_of, mixed_table, schema_of, working
 
 TABLE = mixed_table().assign(patient="p")
 
 
 def bound(text, table=TABLE, margins=None):
-    return bind_terms(text, schema_of(table), margins or margins_of(table), "y")
+    schema = schema_of(table)
+    products = parse_predictor(text).expand(other_columns(schema, ["y"]))
+    return code_terms([(), *filter(None, products)], schema, margins or margins_of(table))
 
 
 def test_a_dot_leaves_out_the_outcome_and_ids():
