@@ -30,7 +30,7 @@ LAKE = Location.parse("s3://lake")
 TABLE = clinic_table(30_000)
 SETTINGS = {
     "m": 4,
-    "sweeps": 40,
+    "sweeps": 400,
     "seed": 7,
     "columns": {"patient": {"kind": "id"}, "pain": {"kind": "ordinal", "levels": list(PAIN_LEVELS)}},
 }

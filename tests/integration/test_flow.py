@@ -19,34 +19,39 @@ import pytest
 
 import micefleet
 from micefleet.settings.job import load_job
-from tests import services
+from tests import faults, services
 from tests.nights import ROWS, deliver, files, gappy_table, latest, write_job
 from tests.services import Process, wait_until
 
 COMMAND = [sys.executable, "-m", "micefleet"]
 ALERTS = {"webhook_env": "HOOK"}
 ENDLESS = 10_000
+SWEEPING = "update chain 1 sweep 2"
 
 
 @pytest.fixture(scope="module")
-def servers():
+def servers(tmp_path_factory):
+    tripwire = faults.Tripwire(tmp_path_factory.mktemp("tripwire"))
     with (
         services.prefect_server(
             "user:dummy-password", {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2"}
         ) as prefect,
-        services.dask_cluster(2, {"PREFECT_HOME": prefect.environment["PREFECT_HOME"]}) as dask,
+        services.dask_cluster(
+            2, {"PREFECT_HOME": prefect.environment["PREFECT_HOME"]} | tripwire.environment
+        ) as dask,
         services.webhook_receiver() as hook,
         httpx.Client(base_url=prefect.url, auth=("user", "dummy-password"), timeout=60) as api,
     ):
         environment = (
             prefect.environment | dask.environment | {"HOOK": hook.url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
         )
-        yield SimpleNamespace(dask=dask, hook=hook, api=api, environment=environment)
+        yield SimpleNamespace(dask=dask, hook=hook, api=api, environment=environment, tripwire=tripwire)
 
 
 @pytest.fixture
 def alerts(servers):
     servers.hook.received.clear()
+    servers.tripwire.reset()
     return servers.hook.received
 
 
@@ -182,13 +187,14 @@ def test_a_second_run_waits_while_the_first_outlives_a_worker(servers, alerts, t
     command = [
         *COMMAND,
         "run",
-        write_job(tmp_path, "twice", sweeps=300, alerts=ALERTS),
+        write_job(tmp_path, "twice", alerts=ALERTS),
         "--date",
         "2027-01-01",
     ]
     out = tmp_path / "out/date=2027-01-01"
+    servers.tripwire.arm(SWEEPING)
     with Process(command, servers.environment) as first:
-        first.wait_until(lambda: "Imputing" in first.log, "the chains had started")
+        first.wait_until(servers.tripwire.held, "a chain was sweeping")
         for worker in servers.dask.workers:
             worker.kill()
         with Process(command, servers.environment) as second:
@@ -208,10 +214,11 @@ def test_a_second_run_waits_while_the_first_outlives_a_worker(servers, alerts, t
 @pytest.mark.slow
 def test_a_lost_scheduler_is_retried_with_a_new_connection(servers, alerts, tmp_path):
     deliver(tmp_path, "2027-01-01")
-    job = write_job(tmp_path, "lost", sweeps=300, alerts=ALERTS, retries={"times": 20, "delay_seconds": 1})
+    job = write_job(tmp_path, "lost", alerts=ALERTS, retries={"times": 20, "delay_seconds": 1})
     impatient = servers.environment | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s"}
+    servers.tripwire.arm(SWEEPING)
     with Process([*COMMAND, "run", job, "--date", "2027-01-01"], impatient) as process:
-        process.wait_until(lambda: "Imputing" in process.log, "the chains had started")
+        process.wait_until(servers.tripwire.held, "a chain was sweeping")
         for each in (servers.dask.scheduler, *servers.dask.workers):
             each.kill()
         process.wait_until(lambda: "Retry 1/20" in process.log, "the night was tried again")
