@@ -89,7 +89,7 @@ class Location:
             content = bytes(content) if self.memory else content
             obstore.put(store, path, content, use_multipart=len(content) > 1 << 30)
 
-    def create(self, key: str, content: bytes) -> bool:
+    def create(self, key: str, content: bytes, tries: int = 5) -> bool:
         """Write unless the object exists. Of several writers of different content, one gets True."""
         try:
             with self._changing(key) as (store, path):
@@ -97,6 +97,11 @@ class Location:
         except FileExistsError:
             # A request that is sent again after a lost reply meets its own object.
             return self.find(key) == content
+        except StoreError:
+            # The library repeats no conditional write, even on a connection that the server had closed.
+            if tries == 1:
+                raise
+            return self.create(key, content, tries - 1)
         return True
 
     def entries(self, folder: str = "") -> list[Entry]:
