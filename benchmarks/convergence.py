@@ -5,6 +5,7 @@ given on random subsets of them.
 """
 
 import argparse
+import itertools
 
 import numpy as np
 import pandas as pd
@@ -71,11 +72,15 @@ def caught(options):
 
 
 def by_default(options):
-    for rows in (1_000, 2_000, 10_000):
-        runs = [micefleet.impute(slow_pair(rows, seed), seed=seed) for seed in range(8 * options.scale)]
+    for rows, method in itertools.product((1_000, 2_000, 10_000), ("pmm", "norm")):
+        runs = [
+            micefleet.impute(slow_pair(rows, seed), seed=seed, methods={"continuous": method})
+            for seed in range(40 * options.scale)
+        ]
         pooled = pd.DataFrame([run.pool("y ~ x").loc["x"] for run in runs])
         yield {
             "rows": rows,
+            "method": method,
             "runs": len(runs),
             "sweeps": f"{min(run.sweeps for run in runs)} to {max(run.sweeps for run in runs)}",
             "converged": sum(run.manifest["convergence"]["converged"] for run in runs),

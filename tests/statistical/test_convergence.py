@@ -17,8 +17,9 @@ def test_false_alarms_stay_under_five_percent_with_300_columns():
 
 
 @pytest.mark.parametrize("m", [1, 5])
-def test_slow_pair_is_caught_at_ten_sweeps(m):
-    diagnostics = micefleet.impute(slow_pair(10_000, 0), m=m, sweeps=10).diagnostics()
+@pytest.mark.parametrize(("rows", "seed"), [(10_000, 0), *((1_000, seed) for seed in range(6))])
+def test_slow_pair_is_caught_at_ten_sweeps(m, rows, seed):
+    diagnostics = micefleet.impute(slow_pair(rows, seed), m=m, sweeps=10, seed=seed).diagnostics()
     assert not diagnostics.converged
     assert "not_converged" in {finding.code for finding in diagnostics.findings}
 

@@ -4,7 +4,8 @@ Each column is traced by the mean and spread (or level shares) of its imputed va
 coefficients, at up to six evenly spaced sweeps in the later part of the run. Limits are set for
 chains whose correlation from one of these sweeps to the next is `_MEMORY`, and are shared out over all
 statistics. A movement counts only if it is also large beside the statistic's standard
-error, which keeps frozen and constant traces from raising an alarm.
+error, which keeps frozen and constant traces from raising an alarm. A slow pair can
+move too little to show, so it is held to the sweeps that the plan says it needs.
 """
 
 from collections.abc import Sequence
@@ -143,19 +144,35 @@ def _summaries(
 def judge(chains: Sequence[Traces], plan: Plan) -> Verdict:
     if plan.exact_in_one_sweep:
         return Verdict(True, "No model reads an imputed cell, so one sweep is exact.")
-    if next(iter(chains[0].values())).sweeps < 3:
+    if (sweeps := next(iter(chains[0].values())).sweeps) < 3:
         return Verdict(None, "It takes at least 3 sweeps to judge convergence.")
     count = sum(len(trace.names) for trace in chains[0].values())
     z = -NormalDist().inv_cdf(_ALARM / count / 2)
     # Chains that settled on different methods need not agree.
     alike = all(chain[name].method == trace.method for chain in chains for name, trace in chains[0].items())
-    failures = (_worst(name, [chain[name] for chain in chains], z, alike) for name in plan.steps)
+    failures = (
+        _too_soon(name, plan, sweeps) or _worst(name, [chain[name] for chain in chains], z, alike)
+        for name in plan.steps
+    )
     unsettled = sorted(filter(None, failures), key=lambda each: each["limit"] / each["value"])
     if unsettled:
-        reason = f"{len(unsettled):,} of {len(plan.steps):,} columns still drift or differ between chains."
+        reason = f"{len(unsettled):,} of {len(plan.steps):,} columns have yet to settle."
         return Verdict(False, reason, unsettled[:_MOST_LISTED])
     agreement = ", and the chains agree" * (len(chains) > 1 and alike)
     return Verdict(True, f"None of {count:,} traced statistics drifts{agreement}.")
+
+
+def _too_soon(column: str, plan: Plan, sweeps: int) -> dict[str, Any] | None:
+    if not (pair := plan.slow_pairs.get(column)) or pair.sweeps <= sweeps:
+        return None
+    statistic = f"coefficient {pair.partner}"
+    return {
+        "column": column,
+        "statistic": statistic,
+        "check": "overlap",
+        "value": pair.sweeps,
+        "limit": sweeps,
+    }
 
 
 def _worst(column: str, chains: Sequence[Trace], z: float, alike: bool) -> dict[str, Any] | None:

@@ -52,6 +52,13 @@ def diagnose(evidence: Evidence) -> Diagnostics:
 
 def _unsettled(evidence: Evidence, failure: dict[str, Any]) -> tuple[str, str]:
     column, statistic = failure["column"], failure["statistic"]
+    if failure["check"] == "overlap":
+        pair = evidence.plan.slow_pairs[column]
+        return "not_converged", (
+            f"only {100 * pair.share:.2g}% of its observed rows also have {pair.partner!r}, so their "
+            f"link takes at least {pair.sweeps:,} sweeps to learn, not {failure['limit']}; run more sweeps, "
+            "or exclude each from the other's predictors"
+        )
     if evidence.reads_rare_labels(column):
         statistic = {"share": "level share", "coefficient": "model"}.get(statistic.split()[0], statistic)
     how = "still drifts" if failure["check"] == "drift" else "differs between chains"

@@ -14,7 +14,7 @@ from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoding import Encoder
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.survey import Findings, Survey
-from micefleet.sampler.plan import Plan, Rule, Step
+from micefleet.sampler.plan import Plan, Rule, SlowPair, Step
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings
 
@@ -88,6 +88,11 @@ class Planner:
             self.fit_where,
             fences,
             {name: "; ".join(each) for name, each in notes.items() if each},
+            {
+                name: SlowPair(**pair)
+                for name, pair in findings.get("slow_pairs", {}).items()
+                if steps.reads(models[name], pair["partner"]) and steps.reads(models[pair["partner"]], name)
+            },
         )
 
     def _start_rank(self, name: str) -> tuple[int, float]:
@@ -137,6 +142,9 @@ class _Steps:
 
     def fields_reading(self, *names: str) -> set[int]:
         return {number for name in names for number in self._readers[name]}
+
+    def reads(self, model: _Model, name: str) -> bool:
+        return model.method != "sample" and not self.fields_reading(name).isdisjoint(model.predictors)
 
     def make(self, name: str, model: _Model, unfilled: set[int]) -> Step:
         dependencies, outcome = self._planner.dependencies, self._predictors.outcome

@@ -1,4 +1,4 @@
-"""What the plan must learn from the rows: which predictors matter, and what large categories say."""
+"""What the plan must learn from the rows: which predictors matter, large categories' means, slow pairs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from micefleet.design.expressions import Expression
 from micefleet.design.fields import Field, Indicators, LevelMeans, Values, fold_of, number_field
 from micefleet.errors import InputError
 from micefleet.planning.encoding import Encoder, has_many_levels
+from micefleet.planning.overlap import joint_sums, slow_pairs, sparse_columns
 
 #: Designs wider than this select their predictors, and keep each model within it.
 WIDE_DESIGN = 300
@@ -39,6 +40,8 @@ class Survey:
     factors: dict[str, int]
     #: By target, what to average over each level of a factor.
     measures: dict[str, Field]
+    #: Columns that may seldom be observed together.
+    sparse: dict[str, Field]
     fit_where: Expression | None
 
     @classmethod
@@ -60,13 +63,12 @@ class Survey:
                 f"Column {name!r} has {factors[name]:,} levels, too many to predict {len(measures)} columns; "
                 "merge levels, or set its kind to id."
             )
-        return cls(
-            candidates, most or DEFAULT_PREDICTORS, stride, tuple(targets), factors, measures, fit_where
-        )
+        most, sparse = most or DEFAULT_PREDICTORS, sparse_columns(encoder, targets)
+        return cls(candidates, most, stride, tuple(targets), factors, measures, sparse, fit_where)
 
     @property
     def needed(self) -> bool:
-        return bool(self.targets and (self.candidates or self.measures))
+        return bool(self.targets and (self.candidates or self.measures or self.sparse))
 
     def sums(self, values: Values, start: int) -> tuple[Any, ...]:
         rows = np.arange(len(next(iter(values.values()))))
@@ -77,7 +79,9 @@ class Survey:
             for factor in self.factors
             for name in self.measures
         )
-        return self._products(values, rows[:: self.stride]) if self.candidates else None, by_level
+        rows = rows[:: self.stride if self.candidates else 1]
+        products = self._products(values, rows) if self.candidates else None
+        return products, by_level, joint_sums(self.sparse, values, rows, _CLIP) if self.sparse else None
 
     def _products(self, values: Values, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Centred cross-products of the slots, with each other and with each target's gaps."""
@@ -102,10 +106,11 @@ class Survey:
         return np.array(sums, np.float64).reshape(3, len(cells), size, FOLDS)
 
     def conclude(self, total: tuple[Any, ...]) -> Findings:
-        products, by_level = total
+        products, by_level, joint = total
         pairs = [(factor, name) for factor in self.factors for name in self.measures]
         return {
             "selected": self._select(*products) if products else {},
+            "slow_pairs": slow_pairs(list(self.sparse), joint) if self.sparse else {},
             "level_means": [
                 {
                     "factor": factor,

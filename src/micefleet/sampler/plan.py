@@ -65,6 +65,17 @@ class Step:
 
 
 @dataclass(frozen=True)
+class SlowPair:
+    """A column's link with another that is seldom observed with it."""
+
+    partner: str
+    #: How many it takes to learn the link.
+    sweeps: int
+    #: Of the column's observed rows, those that have the partner too.
+    share: float
+
+
+@dataclass(frozen=True)
 class Plan:
     schema: Schema
     margins: dict[str, Margin]
@@ -83,6 +94,7 @@ class Plan:
     fences: dict[str, tuple[float, float]] = field(default_factory=dict)
     #: What the user should know about a column's treatment.
     notes: dict[str, str] = field(default_factory=dict)
+    slow_pairs: dict[str, SlowPair] = field(default_factory=dict)
 
     @cached_property
     def incomplete(self) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from benchmarks.convergence import well_mixed
 from micefleet.inference import convergence
 from micefleet.inference.convergence import Trace, f_quantile, judge, judged_sweeps, split_rhat
 
-PLAN = SimpleNamespace(exact_in_one_sweep=False, steps={"y": None})
+PLAN = SimpleNamespace(exact_in_one_sweep=False, steps={"y": None}, slow_pairs={})
 
 
 def chains_of(values, method="pmm"):
