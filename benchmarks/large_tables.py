@@ -23,6 +23,7 @@ METHODS = {
     "nearest": "nominal",
     "poisson": "count",
     "negbin": "count",
+    "forest": "continuous",
 }
 
 

@@ -63,15 +63,10 @@ class Geometry:
         places = np.arange(blocks.start, blocks.stop)[:, None] - leads
         return places + (places < 0) * self.blocks + numbers.astype(np.int64) * self.blocks
 
-    def stripe_order(self, stripe: int) -> np.ndarray:
+    def stripe_order(self, stripe: int, blocks: range) -> np.ndarray:
         """`dealt` for one stripe, counted from its first row: shape (blocks, rounds)."""
         rounds = range(stripe * self.rounds, (stripe + 1) * self.rounds)
-        return self.dealt(range(self.blocks), rounds) - stripe * self.stripe_rows
-
-    def identities(self, block: int) -> np.ndarray:
-        """The rows of a block, in order."""
-        rows = self.dealt(range(block, block + 1), range(-(-self.rows // self.blocks)))[0]
-        return rows[: len(rows) - (rows[-1] >= self.rows)]
+        return self.dealt(blocks, rounds) - stripe * self.stripe_rows
 
 
 def _within(value: int, limits: tuple[int, int]) -> int:

@@ -103,7 +103,7 @@ def _identify(
     source = preparing.open_input(table, settings, workers)
     schema = conform(source, models.identity.schema, settings, workers.map)
     columns = {name: given for name, given in settings.columns.items() if name in schema}
-    # Rows that do not learn from each other need no dealing.
+    # Rows that do not learn from each other need no dealing, and one block keeps them in order.
     settings = settings.model_copy(update={"columns": columns, "block_rows": schema.rows})
     identity = Identity(
         schema, cut(schema, settings), settings, source.describe(), source.stamp, models.digest

@@ -2,6 +2,9 @@
 
 A stripe's file is a sealed piece for each block. So a worker reads its blocks as one range of each file,
 and a writer reads a stripe as one file: the store is the exchange, and any task can be repeated.
+
+In a large table, the rows of a piece that have like gaps stand together. A sweep reads one column's gaps
+at a time, and memory delivers runs of rows several times faster than scattered ones.
 """
 
 import io
@@ -16,12 +19,16 @@ import pyarrow.parquet as pq
 
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
-from micefleet.sampler.block import Memory, Observed, Space, keep
+from micefleet.sampler.block import Memory, Observed, Space
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column, Schema, Stripe
 from micefleet.store.records import damaged, fetch, overlapped, seal, unseal
 
 _LOADING_BYTES = 48 << 20
+# Smaller pieces hold too few rows with like gaps to gain from grouping.
+_GROUPED_ROUNDS = 512
+# Past so many columns, hardly two rows of a piece are still alike.
+_GROUPING_COLUMNS = 30
 
 
 def stripe_key(stripe: int) -> str:
@@ -36,6 +43,17 @@ def _needs_mask(column: Column) -> bool:
     return not column.categorical and np.dtype(column.dtype).kind in "iu"
 
 
+def _grouping(gaps: Sequence[np.ndarray], order: np.ndarray, rows: int) -> np.ndarray:
+    """For each block, its rounds by their pattern of gaps. Those past the table's end stay last."""
+    keys, odd = np.zeros(rows, np.int32), np.zeros(rows, bool)
+    # In Gray code order, neighbouring patterns differ in one column only.
+    for column in gaps[:_GROUPING_COLUMNS]:
+        odd ^= column
+        keys += keys + odd
+    dealt = np.where(order < rows, keys.take(order, mode="clip"), 1 << _GROUPING_COLUMNS)
+    return np.sort(dealt.astype(np.int64) << 32 | np.arange(order.shape[1])).astype(np.uint32)
+
+
 @dataclass(frozen=True)
 class ObservedCells:
     store: Location
@@ -47,16 +65,25 @@ class ObservedCells:
         rounds, columns = self.geometry.rounds, list(enumerate(self.schema.modelled))
         values = [(f"values {number}", column.dtype, (rounds,)) for number, column in columns]
         masks = [(f"gaps {number}", bool, (rounds,)) for number, column in columns if _needs_mask(column)]
-        return np.dtype([*values, *masks, ("seal", "u8")], align=True)
+        grouping = [("grouping", "u4", (rounds,))] * self._grouped
+        return np.dtype([*values, *masks, *grouping, ("seal", "u8")], align=True)
+
+    @property
+    def _grouped(self) -> bool:
+        return self.geometry.blocks > 1 and self.geometry.rounds >= _GROUPED_ROUNDS
 
     @property
     def stripe_bytes(self) -> int:
         return self._piece.itemsize * self.geometry.blocks
 
     def write(self, number: int, stripe: Stripe) -> None:
-        order = self.geometry.stripe_order(number)
+        order = self.geometry.stripe_order(number, range(self.geometry.blocks))
         content = np.zeros((self.geometry.blocks, self._piece.itemsize), np.uint8)
         pieces = content.reshape(-1).view(self._piece)
+        if self._grouped:
+            gaps = [stripe.gaps[column.name] for column in self.schema.modelled if column.name in stripe.gaps]
+            pieces["grouping"] = _grouping(gaps, order, stripe.stop - stripe.start)
+            order = np.take_along_axis(order, pieces["grouping"], axis=1)
         for place, column in enumerate(self.schema.modelled):
             pieces[f"values {place}"] = stripe.values[column.name].take(order, mode="clip")
             if _needs_mask(column) and column.name in stripe.gaps:
@@ -84,17 +111,22 @@ class ObservedCells:
             return values, pieces[f"gaps {place}"]
         return values, values < 0 if column.categorical else np.isnan(values)
 
-    def undealing(self, number: int) -> np.ndarray:
-        """Where each of a stripe's rows stands among its dealt values."""
-        order = self.geometry.stripe_order(number).ravel()
-        places = np.empty(len(order), np.intp)
-        places[order] = np.arange(len(order))
+    def order(self, pieces: np.ndarray, number: int, blocks: range) -> np.ndarray:
+        """The row of the stripe that each of these blocks' values comes from."""
+        order = self.geometry.stripe_order(number, blocks)
+        return np.take_along_axis(order, pieces["grouping"], axis=1) if self._grouped else order
+
+    def undealing(self, order: np.ndarray, number: int) -> np.ndarray:
+        """Where each of a stripe's rows stands among its dealt values, given every block's `order`."""
+        places = np.empty(order.size, np.intp)
+        places[order.ravel()] = np.arange(order.size)
         start, stop = self.geometry.span(number)
         return places[: stop - start]
 
     def working(self, number: int) -> dict[str, np.ndarray]:
         """A stripe's working values, in input order."""
-        pieces, places = self.pieces(number, range(self.geometry.blocks)), self.undealing(number)
+        pieces = self.pieces(number, blocks := range(self.geometry.blocks))
+        places = self.undealing(self.order(pieces, number, blocks), number)
         return {
             column.name: column.to_working(*self.column(pieces, place)).take(places)
             for place, column in enumerate(self.schema.modelled)
@@ -125,10 +157,13 @@ class ObservedCells:
             [space.zeros(padded, column.dtype if column.categorical else np.float64) for column in columns]
             for space in spaces
         ]
+        identities = [space.zeros(padded, np.int64) for space in spaces]
         read, size = partial(self.pieces, blocks=blocks), len(blocks) * self._piece.itemsize
         for number, pieces in enumerate(overlapped(self.store, read, range(geometry.stripes), size)):
             check()
             rounds = slice(number * geometry.rounds, (number + 1) * geometry.rounds)
+            for rows, order in zip(identities, self.order(pieces, number, blocks), strict=True):
+                rows[rounds] = order + number * geometry.stripe_rows
             for place, column in enumerate(columns):
                 plain = column.categorical or column.dtype == "float64"
                 values = (
@@ -137,12 +172,10 @@ class ObservedCells:
                 for own, piece in zip(arrays, values, strict=True):
                     own[place][rounds] = piece
         loaded = []
-        for block, own, space in zip(blocks, arrays, spaces, strict=True):
-            identities = keep(space, geometry.identities(block))
-            by_name = {
-                column.name: array[: len(identities)] for column, array in zip(columns, own, strict=True)
-            }
-            loaded.append(Observed.of(plan, block, identities, by_name, space))
+        for block, rows, own, space in zip(blocks, identities, arrays, spaces, strict=True):
+            count = np.count_nonzero(rows < geometry.rows)
+            by_name = {column.name: array[:count] for column, array in zip(columns, own, strict=True)}
+            loaded.append(Observed.of(plan, block, rows[:count], by_name, space))
             space.rest()
         return loaded
 

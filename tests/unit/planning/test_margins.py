@@ -26,7 +26,8 @@ def test_a_margin_built_from_sorted_stripes_describes_the_whole_column():
 @pytest.mark.parametrize(("rows", "block_rows"), [(1, None), (10, 3), (70_001, None), (1_000_003, None)])
 def test_dealing_gives_every_row_to_one_block_and_each_block_a_fair_sample(rows, block_rows):
     geometry = Geometry.of(rows, 160, 260, block_rows)
-    blocks = [geometry.identities(block) for block in range(geometry.blocks)]
+    dealt = geometry.dealt(range(geometry.blocks), range(geometry.rounds * geometry.stripes))
+    blocks = [block[block < rows] for block in dealt]
     np.testing.assert_array_equal(np.sort(np.concatenate(blocks)), np.arange(rows))
     assert np.ptp([len(block) for block in blocks]) <= 1
     for block in blocks if rows > 1000 else []:
