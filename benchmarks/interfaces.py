@@ -88,7 +88,16 @@ def results(options):
 
     text = WORK / "table.csv"
     pyarrow.csv.write_csv(pq.read_table(table), text)
-    from_text, from_parquet = (measure.impute(path, 1, 1, repeats=options.repeats) for path in (text, table))
+    # Text does not say which categories are ordered, and both runs must fit the same models.
+    columns = {
+        column.name: {"kind": column.kind, "levels": column.levels}
+        for column in run._stored.plan.schema.columns
+        if column.categorical
+    }
+    from_text, from_parquet = (
+        measure.impute(path, 1, 1, repeats=3 * options.repeats, settings={"columns": columns})
+        for path in (text, table)
+    )
     alone = timed(lambda: pyarrow.csv.read_csv(text))
     yield _against_pyarrow("CSV in place of Parquet", from_text.seconds - from_parquet.seconds, alone)
 

@@ -1,7 +1,7 @@
 """Between Arrow and NumPy by way of buffers, since pyarrow's own conversions import pandas."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -71,11 +71,17 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
 def nulls_of(array: pa.Array) -> np.ndarray:
     if array.null_count in (0, len(array)):
         return np.full(len(array), array.null_count > 0)
-    bits = np.unpackbits(
-        ~np.frombuffer(array.buffers()[0], np.uint8)[array.offset // 8 :][: len(array) // 8 + 2],
-        bitorder="little",
-    )
-    return bits[array.offset % 8 :][: len(array)].view(bool)
+    return ~_bits(array, 0)
+
+
+def trues_of(array: pa.Array) -> np.ndarray:
+    """Where a boolean array is true, and not null."""
+    return _bits(array, 1) & ~nulls_of(array) if len(array) else np.zeros(0, bool)
+
+
+def _bits(array: pa.Array, buffer: int) -> np.ndarray:
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[array.offset // 8 :][: len(array) // 8 + 2]
+    return np.unpackbits(packed, bitorder="little")[array.offset % 8 :][: len(array)].view(bool)
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
@@ -101,6 +107,17 @@ def from_numpy(values: np.ndarray, gaps: np.ndarray | None = None) -> pa.Array:
     validity = None if gaps is None else pa.py_buffer(np.packbits(~gaps, bitorder="little"))
     content = pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, content])
+
+
+def from_texts(texts: Iterable[str]) -> pa.Array:
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+
+
+def chosen(array: pa.Array, rows: np.ndarray) -> pa.Array:
+    """`array[rows]`, for positions or a mask."""
+    return array.take(from_numpy(np.flatnonzero(rows) if rows.dtype == bool else rows))
 
 
 def table_of(columns: dict[str, pa.Array]) -> pa.Table:

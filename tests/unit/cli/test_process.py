@@ -33,7 +33,11 @@ def test_help_loads_nothing_heavy():
     assert not loaded & {"numpy", "pydantic", "pyarrow", "yaml", "rich", "prefect"}
 
 
-def test_impute_loads_only_what_it_needs(impute):
+@pytest.mark.parametrize("as_text", [False, True])
+def test_impute_loads_only_what_it_needs(impute, tmp_path, as_text):
+    if as_text:
+        impute[1] = str(tmp_path / "clinic.csv")
+        clinic_table(400).assign(seen="3 Jan 2027").to_csv(impute[1], index=False, na_rep="NA")
     loaded = packages_loaded_by(*impute)
     assert "pyarrow" in loaded
     assert not loaded & {"pandas", "prefect", "distributed", "dask", "rich"}

@@ -117,6 +117,39 @@ def test_pieces_split_no_row_and_agree_on_types(load, monkeypatch, tmp_path, suf
     assert len(tables.open_source(tmp_path, Settings(), map).pieces) > 5
 
 
+@pytest.mark.parametrize("name", SAME)
+def test_a_large_file_is_read_as_a_small_one_is(load, monkeypatch, name):
+    monkeypatch.setattr(delimited, "_SMALL_BYTES", 0)
+    assert_frame_equal(load(SAME[name]), EXPECTED)
+
+
+def fractions_ending_in(cell, quote=""):
+    rows = [*(f"{row / 4},{quote}a{quote}" for row in range(60_000)), ",", f"{cell},{quote}b{quote}"]
+    return "\n".join([f"{quote}x{quote},{quote}g{quote}", *rows, ""])
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [("", np.nan), ("NA", np.nan), ("nan", np.nan), (" 2.5 ", 2.5), ("007", 7), ('"1,234.5"', 1234.5)],
+)
+def test_a_late_cell_among_fractions_is_read_like_an_early_one(load, cell, value, quote):
+    np.testing.assert_array_equal(load(fractions_ending_in(cell, quote)).x, [*np.arange(60_000) / 4, value])
+
+
+@pytest.mark.parametrize("cell", ["high", "Nan", "inf", "0x1A"])
+def test_a_late_word_among_fractions_is_refused(load, cell):
+    with pytest.raises(InputError, match=rf"'x'(?=.*{cell}).*row 60001"):
+        load(fractions_ending_in(cell))
+
+
+def test_identifiers_that_begin_like_fractions_keep_their_spelling(load, monkeypatch):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 250_000)
+    monkeypatch.setattr(delimited, "_HEAD_BYTES", 500)
+    codes = load(fractions_ending_in("V1.50"), columns={"x": {"kind": "id"}}).x
+    assert codes.iloc[[0, -1]].tolist() == ["0.0", "V1.50"]
+
+
 def test_a_folder_of_csv_files_is_one_table(tmp_path):
     for name, text in {"y=1/a.csv": "x,g\n1,a\n", "y=2/a.csv": "g;x\nb;2,5\n", "y=2/b.csv": "x,g\n"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

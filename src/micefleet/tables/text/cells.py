@@ -6,6 +6,7 @@ becomes a dictionary, so that the work on its spellings is done once for each di
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -72,34 +73,42 @@ TYPES = {
 _PROBE = 40
 _PLAIN = (
     (pa.int64(), re.compile(r"-?\d{1,18}")),
-    (pa.float64(), re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")),
     (TYPES["time"], re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")),
     (TYPES["zoned"], re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[-+][\d:]+)")),
 )
+_FRACTION = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 _SHOWS_DECIMAL_POINT = re.compile(r"-?(0|\d{4,})\.\d+|-?\d+\.(\d\d?|\d{4,})")
 
 
 def without_blank_rows(table: pa.Table, nulls_are_blank: bool) -> pa.Table:
     """A row of dashes, such as a rule below the header, is blank too."""
     blank = None
-    for column in table.columns:
-        found = column if blank is None else column.take(blank)
-        empty = pc.equal(pc.utf8_trim(found, " \t\u00a0-"), "").fill_null(nulls_are_blank).to_numpy()
+    for column in map(arrays.single, table.columns):
+        found = column if blank is None else arrays.chosen(column, blank)
+        empty = arrays.nulls_of(found) & nulls_are_blank
+        if types.is_string(found.type):
+            empty |= among(pc.utf8_trim(found, " \t\u00a0-"), [""])
         blank = np.flatnonzero(empty) if blank is None else blank[empty]
         if not len(blank):
             return table
-    return table.take(np.delete(np.arange(table.num_rows), blank))  # type: ignore[arg-type]
+    return table.take(arrays.from_numpy(np.delete(np.arange(table.num_rows), blank)))  # type: ignore[arg-type]
 
 
 def settle(table: pa.Table, as_text: frozenset[str] = frozenset()) -> pa.Table:
     """A converted column notes in its metadata which gap marks it had."""
     fields, columns = [], []
     for name, column in zip(table.column_names, table.columns, strict=True):
-        texts = arrays.single(column)
-        array, marks = (None if name in as_text else _plain(texts)) or (texts.dictionary_encode(), {})
+        array, marks = arrays.single(column), None
+        if types.is_string(array.type):
+            array, marks = (None if name in as_text else _plain(array)) or (array.dictionary_encode(), None)
         fields.append(pa.field(name, array.type, metadata={"marks": json.dumps(marks)} if marks else None))
         columns.append(array)
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+
+
+def are_fractions(cells: list[str]) -> bool:
+    """Whether these are all plain numbers, and the point in one of them cannot be a thousands mark."""
+    return all(map(_FRACTION.fullmatch, cells)) and any(map(_SHOWS_DECIMAL_POINT.fullmatch, cells))
 
 
 def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
@@ -109,11 +118,8 @@ def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
         if cell and cell not in GAP_MARKS
     ]
     target = next((kind for kind, pattern in _PLAIN if all(map(pattern.fullmatch, probe))), None)
-    if (
-        not probe
-        or target is None
-        or (target == pa.float64() and not any(map(_SHOWS_DECIMAL_POINT.fullmatch, probe)))
-    ):
+    target = pa.float64() if are_fractions(probe) else target
+    if not probe or target is None:
         return None
     offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
     content, lengths = np.frombuffer(texts.buffers()[2], np.uint8), np.diff(offsets)
@@ -124,10 +130,9 @@ def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
     last = content.take(offsets[1:] - 1, mode="clip")
     gaps = lengths == 0
     if len(odd := np.flatnonzero((last - np.uint8(ord("0")) > 9) & ~gaps)):
-        found = texts.take(odd)
-        marked = pc.is_in(found, pa.array(GAP_MARKS))
-        marks = {each["values"]: each["counts"] for each in found.filter(marked).value_counts().to_pylist()}
-        gaps[odd[marked.to_numpy(zero_copy_only=False)]] = True
+        marked = odd[among(arrays.chosen(texts, odd), GAP_MARKS)]
+        counted = arrays.chosen(texts, marked).value_counts().to_pylist()
+        marks, gaps[marked] = {each["values"]: each["counts"] for each in counted}, True
     validity = pa.py_buffer(np.packbits(~(gaps | arrays.nulls_of(texts)), bitorder="little"))
     texts = pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), texts.buffers()[2], validity)
     try:
@@ -162,6 +167,14 @@ def trimmed(texts: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(texts)
 
 
+def among(texts: pa.Array, listed: Iterable[str]) -> np.ndarray:
+    return arrays.trues_of(pc.is_in(texts, arrays.from_texts(listed)))
+
+
+def _without(array: pa.Array, gaps: pa.Array) -> pa.Array:
+    return pc.if_else(gaps, pa.nulls(1, array.type)[0], array)
+
+
 def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
     target, gaps = TYPES[spelling["type"]], spelling["gaps"]
     is_text = target in (TEXT, pa.string())
@@ -171,9 +184,9 @@ def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
         plain, _ = (None if is_text else _plain(array)) or (None, {})
         array = plain if plain is not None and _fits(plain.type, spelling) else array.dictionary_encode()
     if types.is_dictionary(array.type):
-        texts = trimmed(array.dictionary)
         marks = ["", *gaps, *(() if is_text else GAP_MARKS)]
-        texts = pc.if_else(pc.is_in(texts, pa.array(marks)), pa.scalar(None, pa.string()), texts)
+        texts = trimmed(array.dictionary)
+        texts = _without(texts, pc.is_in(texts, arrays.from_texts(marks)))
         if target == pa.string():
             return texts.take(array.indices)
         if target == TEXT:
@@ -188,22 +201,23 @@ def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
     array = array.cast(target, safe=False)
     for code in () if types.is_boolean(target) else gaps:
         with suppress(pa.ArrowInvalid):
-            array = pc.if_else(pc.equal(array, pa.scalar(code).cast(target)), pa.scalar(None, target), array)
+            array = _without(array, pc.equal(array, arrays.from_texts([code]).cast(target)[0]))
     return array
 
 
 def _respelled(texts: pa.Array, labels: dict[str, str]) -> pa.Array:
     if not labels:
         return texts
-    return pc.coalesce(pa.array(labels.values()).take(pc.index_in(texts, pa.array(labels.keys()))), texts)
+    places = pc.index_in(texts, arrays.from_texts(labels))
+    return pc.coalesce(arrays.from_texts(labels.values()).take(places), texts)
 
 
 def _convert(texts: pa.Array, target: pa.DataType, spelling: dict[str, Any]) -> pa.Array:
     if types.is_boolean(target):
-        return pc.equal(pc.utf8_lower(texts), "true")
+        return pc.match_like(texts, "true", ignore_case=True)
     if types.is_timestamp(target):
-        dates = parse_dates(texts.fill_null(""), spelling["day_first"], spelling["date_format"])
-        return pa.array(dates.microseconds, target, mask=~dates.valid)
+        dates = parse_dates(texts, spelling["day_first"], spelling["date_format"])
+        return arrays.from_numpy(dates.microseconds, ~dates.valid).view(target)
     grouping = "," if spelling["decimal"] == "." else "."
     bare = pc.replace_substring_regex(texts, f"^\\+|[{grouping} '\u2019\u00a0\u202f]", "")
     return pc.replace_substring(pc.replace_substring(bare, ",", "."), "\u2212", "-").cast(target)

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from micefleet.tables import arrays
+
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {
     spelling: number
@@ -40,7 +42,7 @@ class Dates:
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+    return arrays.trues_of(pc.match_substring_regex(texts, pattern))
 
 
 def parse_dates(texts: pa.Array, day_first: bool, date_format: str | None) -> Dates:
@@ -55,9 +57,9 @@ def parse_dates(texts: pa.Array, day_first: bool, date_format: str | None) -> Da
         rows = np.flatnonzero(candidates & ~dates.valid)
         dates.order_matters = len(rows) > 0
         if len(rows):
-            found = pc.extract_regex(texts.take(rows), f"(?i)^{pattern}{_TIME}$")
+            found = pc.extract_regex(arrays.chosen(texts, rows), f"(?i)^{pattern}{_TIME}$")
             if found.null_count < len(found):
-                _assemble(found.drop_null(), rows[found.is_valid().to_numpy(zero_copy_only=False)], dates)
+                _assemble(found.drop_null(), rows[~arrays.nulls_of(found)], dates)
     return dates
 
 
@@ -72,14 +74,14 @@ def _parse_by_format(texts: pa.Array, date_format: str, dates: Dates) -> None:
 
 def _assemble(found: pa.StructArray, rows: np.ndarray, dates: Dates) -> None:
     def number(name: str) -> np.ndarray:
-        return pc.utf8_lpad(found.field(name), 1, "0").cast(pa.int64()).to_numpy()
+        return arrays.to_numpy(pc.utf8_lpad(found.field(name), 1, "0").cast(pa.int64()))
 
     def equals(name: str, text: str) -> np.ndarray:
-        return pc.equal(pc.utf8_lower(found.field(name)), text).to_numpy(zero_copy_only=False)
+        return arrays.trues_of(pc.match_like(found.field(name), text, ignore_case=True))
 
     spelled = pc.utf8_lower(found.field("month")).dictionary_encode()
     month = np.array([_MONTHS.get(name, 0) for name in spelled.dictionary.to_pylist()])[
-        spelled.indices.to_numpy()
+        arrays.to_numpy(spelled.indices)
     ]
     months = ((number("year") - 1970) * 12 + month - 1).astype("M8[M]")
     days = months.astype("M8[D]") + (number("day") - 1)
@@ -91,5 +93,5 @@ def _assemble(found: pa.StructArray, rows: np.ndarray, dates: Dates) -> None:
     hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "pm"))
     offset = np.where(equals("sign", "-"), -1, 1) * (60 * number("zone_hour") + number("zone_minute"))
     seconds = ((days.astype(np.int64) * 24 + hour) * 60 + minute - offset) * 60 + second
-    fraction = pc.utf8_rpad(found.field("fraction"), 6, "0").cast(pa.int64()).to_numpy()
+    fraction = arrays.to_numpy(pc.utf8_rpad(found.field("fraction"), 6, "0").cast(pa.int64()))
     dates.microseconds[rows] = seconds * 1_000_000 + fraction

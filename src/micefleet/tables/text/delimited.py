@@ -5,20 +5,16 @@ import csv
 import io
 import lzma
 import re
-import threading
 import zipfile
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import dropwhile
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from micefleet.errors import InputError
@@ -27,25 +23,11 @@ from micefleet.tables.cache import CACHE
 from micefleet.tables.files import File, with_partition
 from micefleet.tables.source import Piece, Spellings
 from micefleet.tables.text import cells
-from micefleet.tables.text.header import column_names, find_header
+from micefleet.tables.text.dialect import Dialect, find_dialect, last_row_end
 
 PIECE_BYTES = 8_000_000
 _SMALL_BYTES = 200_000
 _HEAD_BYTES = 1_000_000
-_SNIFFING = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Dialect:
-    encoding: str
-    separator: str
-    names: tuple[str, ...]
-    #: The file's bytes up to its first row of data.
-    heading: bytes
-    #: A space follows each separator.
-    spaced: bool
-    #: As R writes: text is quoted, and a bare NA is a gap.
-    bare_na: bool
 
 
 @dataclass(frozen=True)
@@ -83,7 +65,9 @@ class CsvPiece:
         """Settled, unless the piece is so small that it is better settled along with its neighbours."""
 
         def load() -> pa.Table:
-            return self._parse() if self.small else cells.settle(self._parse(), as_text)
+            if self.small:
+                return self._parse(frozenset())
+            return cells.settle(self._parse(self.dialect.fractions - as_text), as_text)
 
         return CACHE.recall((replace(self, rows=0), as_text), load, taking)
 
@@ -100,7 +84,7 @@ class CsvPiece:
             cursor.position = self.end_byte
             return cursor.stream.read(self.size)
 
-    def _parse(self) -> pa.Table:
+    def _parse(self, fractions: frozenset[str]) -> pa.Table:
         dialect, ragged = self.dialect, []
 
         def judge(row: Any) -> str:
@@ -114,31 +98,50 @@ class CsvPiece:
                 content = _unspaced(content, dialect.separator)
             if not content.isascii():
                 content.decode()
-            table = arrow_csv.read_csv(
-                pa.BufferReader(content),
-                arrow_csv.ReadOptions(
-                    use_threads=False, block_size=len(content) + 1, column_names=dialect.names
-                ),
-                arrow_csv.ParseOptions(
-                    delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=judge
-                ),
-                arrow_csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(dialect.names, pa.string()),
-                    null_values=["NA" if dialect.bare_na else ""],
-                    strings_can_be_null=True,
-                    quoted_strings_can_be_null=not dialect.bare_na,
-                ),
-            )
+            # With no NA to tell apart, empty cells can be the reader's gaps.
+            dialect = replace(dialect, bare_na=dialect.bare_na and _holds_na(content))
+            table = _with_fractions(partial(_read_cells, content, dialect, judge), fractions)
         if ragged:
             raise InputError(
                 f"{self.file} has {len(dialect.names)} column names but {ragged[0].actual_columns} cells in "
                 f"the line {ragged[0].text[:80]!r}; correct it, or set read.separator or read.header_row."
             )
-        last = (table.column(-1)[-1].as_py() or "") if table.num_rows else ""
+        last = str(table.column(-1)[-1].as_py()) if table.num_rows else ""
         if re.search("[\r\n]", last) and not content.rstrip().endswith(b'"'):
             raise InputError(f"{self.file} has a quote that is never closed, before {last[:40]!r}; close it.")
         return with_partition(cells.without_blank_rows(table, nulls_are_blank=not dialect.bare_na), self.file)
+
+
+def _holds_na(content: bytes) -> bool:
+    """Several times faster than a search of the bytes, and other threads can run meanwhile."""
+    codes = np.frombuffer(content, np.uint8)
+    return bool((codes[np.flatnonzero(codes[:-1] == ord("N")) + 1] == ord("A")).any())
+
+
+def _read_cells(content: bytes, dialect: Dialect, judge: Any, fractions: frozenset[str]) -> pa.Table:
+    return arrow_csv.read_csv(
+        pa.BufferReader(content),
+        arrow_csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=dialect.names),
+        arrow_csv.ParseOptions(
+            delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=judge
+        ),
+        arrow_csv.ConvertOptions(
+            check_utf8=False,
+            column_types={name: pa.float64() if name in fractions else pa.string() for name in dialect.names},
+            null_values=["NA" if dialect.bare_na else ""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=not dialect.bare_na,
+        ),
+    )
+
+
+def _with_fractions(read: Callable[[frozenset[str]], pa.Table], fractions: frozenset[str]) -> pa.Table:
+    """A word among the fractions must be seen as text to be judged, even one that spells NaN."""
+    with suppress(pa.ArrowInvalid):
+        table = read(fractions)
+        if not any(pc.any(pc.is_nan(table[name])).as_py() for name in fractions):
+            return table
+    return read(frozenset())
 
 
 def _unspaced(content: bytes, separator: str) -> bytes:
@@ -189,7 +192,8 @@ def cut_files(reading: Reading, files: list[File]) -> list[CsvPiece]:
                 continue
             # Files that begin alike were written alike.
             alike = pieces and pieces[-1].size and head.startswith(pieces[-1].dialect.heading)
-            dialect = pieces[-1].dialect if alike else _dialect(head, reading, encoding, str(file))
+            whole = len(head) < _HEAD_BYTES
+            dialect = pieces[-1].dialect if alike else find_dialect(head, whole, reading, encoding, str(file))
             spans = _spans(stream, head[len(dialect.heading) :], len(dialect.heading))
             pieces += [CsvPiece(file, dialect, *span) for span in spans]
     return pieces
@@ -199,88 +203,7 @@ def _spans(stream: Any, held: bytes, start: int) -> Iterator[tuple[int, int]]:
     """Ranges of bytes that end at a line end outside quotes."""
     while more := stream.read(PIECE_BYTES):
         held += more
-        if len(more) == PIECE_BYTES and (end := _last_row_end(held)):
+        if len(more) == PIECE_BYTES and (end := last_row_end(held)):
             yield start, start + end
             start, held = start + end, held[end:]
     yield start, start + len(held)
-
-
-def _last_row_end(content: bytes) -> int:
-    line_end = b"\n" if b"\n" in content else b"\r"
-    end = last = content.rfind(line_end) + 1
-    quotes = int(np.count_nonzero(np.frombuffer(content, np.uint8, end) == ord('"')))
-    while quotes % 2 and end:
-        earlier = content.rfind(line_end, 0, end - 1) + 1
-        quotes, end = quotes - content.count(b'"', earlier, end), earlier
-    # Quotes that never pair up, as in 5'11", are ordinary characters.
-    return end or last
-
-
-def _dialect(head: bytes, reading: Reading, encoding: str, where: str) -> Dialect:
-    header_row = reading.header_row
-    lines = head.splitlines(keepends=True)
-    lines = lines[: -1 if len(head) == _HEAD_BYTES and len(lines) > 1 else None][: (header_row or 0) + 200]
-    texts = [line.decode("utf-8-sig") for line in lines]
-    if any("\0" in text for text in texts[:1]):
-        raise UnicodeError
-    if not "".join(texts).strip():
-        raise InputError(f"The table is empty: {where} has no rows; check the input.")
-    separator = reading.separator or _sniff(texts[(header_row or 1) - 1 :] or texts, where)
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
-    rows, line_counts = [], []
-    for row in reader:
-        rows.append(row)
-        line_counts.append(reader.line_num)
-    position = find_header(rows, header_row, where)
-    header, body = rows[position], "".join(texts[line_counts[position] :])
-    width = len(header)
-    header_line = texts[line_counts[position] - 1]
-    unquoted = re.sub('"[^"]*"', "", header_line).replace(separator, " ").strip()
-    if not reading.separator and re.search("[,;\t|]" if width == 1 else r";|\S\t\S", unquoted):
-        raise _unknown_separator(where)
-    words = {len(row[0].split()) for row in rows[position:] if row} if width == 1 else {1}
-    if not reading.separator and min(words) > 1 and len(words) <= 2:
-        raise _unknown_separator(where)
-    # A separator can trail the header alone, or the data alone.
-    for usual, _ in Counter(len(row) for row in rows[position + 1 :] if len(row) > 1).most_common(1):
-        if not any(cell.strip() for row in rows[position:] for cell in row[min(usual, width) :]):
-            width = usual
-    edge = f"(?:^|$|[\r\n{re.escape(separator)}])"
-    quotes_text = (header_line.count('"') >= 2 * len(header) and '"' in body) or '"NA"' in body
-    return Dialect(
-        encoding,
-        separator,
-        tuple(column_names(header, width, where)),
-        b"".join(lines[: line_counts[position]]),
-        spaced=header_line.count(f"{separator} ") >= max(1, len(header) - 1),
-        bare_na=quotes_text and bool(re.search(rf"{edge}(NA|-?\d[\d.]*){edge}", body)),
-    )
-
-
-@cache
-def _duckdb() -> Any:
-    import duckdb
-
-    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
-
-
-def _sniff(lines: list[str], where: str) -> str:
-    import duckdb
-
-    # DuckDB judges by the first line, which must not be a plain title, and wants no quote left open.
-    rows = [
-        line.rstrip("\r\n") + "\n" for line in dropwhile(lambda line: not set(line) & set(",;\t|"), lines)
-    ]
-    sample = "".join(rows[:50] or "a\n").encode()
-    options = "all_varchar=true, quote='\"', escape='\"', comment='', ignore_errors=true, strict_mode=false"
-    with TemporaryDirectory() as folder, _SNIFFING:
-        (file := Path(folder, "sample.csv")).write_bytes(sample[: _last_row_end(sample)])
-        path = str(file).replace("'", "''")
-        try:
-            return _duckdb().execute(f"SELECT Delimiter FROM sniff_csv('{path}', {options})").fetchone()[0]
-        except duckdb.Error:
-            raise _unknown_separator(where) from None
-
-
-def _unknown_separator(where: str) -> InputError:
-    return InputError(f"Cannot tell what separates the cells of {where}; set read.separator.")

@@ -11,7 +11,7 @@ from pyarrow import types
 
 from micefleet.settings import Settings
 from micefleet.tables import arrays
-from micefleet.tables.text.cells import GAP_MARKS, trimmed
+from micefleet.tables.text.cells import GAP_MARKS, among, trimmed
 from micefleet.tables.text.dates import SHORT_YEAR, matches, parse_dates
 
 MAX_WORDS = 20_000
@@ -99,30 +99,30 @@ def _of_plain(array: pa.Array, marks: dict[str, int]) -> Evidence:
 
 
 def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Evidence:
-    texts, positions = trimmed(array.dictionary), array.indices.fill_null(len(array.dictionary)).to_numpy()
+    texts = trimmed(array.dictionary)
+    positions = np.where(arrays.nulls_of(array), len(texts), arrays.to_numpy(array.indices))
     counts = np.bincount(positions, minlength=len(texts) + 1)[:-1]
     evidence = Evidence(
         Counter(empty=array.null_count), last="".join(array[-1:].drop_null().to_pylist()).strip()
     )
 
-    def among(listed: list[str]) -> np.ndarray:
-        return pc.is_in(texts, pa.array(listed, pa.string())).to_numpy(zero_copy_only=False)
-
     def counted(chosen: np.ndarray) -> Counter[str]:
         total: Counter[str] = Counter()
-        for text, count in zip(texts.filter(chosen).to_pylist(), counts[chosen].tolist(), strict=True):
+        for text, count in zip(
+            arrays.chosen(texts, chosen).to_pylist(), counts[chosen].tolist(), strict=True
+        ):
             total[text] += count
         return total
 
-    coded = among(codes)
-    classes = {"empty": among([""]), "mark": among(list(GAP_MARKS)) & ~coded}
+    coded = among(texts, codes)
+    classes = {"empty": among(texts, [""]), "mark": among(texts, GAP_MARKS) & ~coded}
     rest = ~(coded | classes["empty"] | classes["mark"])
     if len(rows := np.flatnonzero(rest & matches(texts, r"\d" if date_format else _MORE_THAN_A_WORD))):
-        for name, chosen in _classify(texts.take(rows), date_format).items():
+        for name, chosen in _classify(arrays.chosen(texts, rows), date_format).items():
             classes[name] = np.zeros(len(texts), bool)
             classes[name][rows] = chosen
         rest &= ~(classes["number"] | classes["date"])
-        evidence.numbers = set(texts.filter(classes["number"])[: FEW + 1].to_pylist())
+        evidence.numbers = set(arrays.chosen(texts, classes["number"])[: FEW + 1].to_pylist())
     classes["word"] = rest
     for name, chosen in classes.items():
         if chosen.any():
@@ -158,7 +158,7 @@ def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]
         for name, limit in (("unsigned", 2**63), ("overlong", 2**64)):
             classes[name] = np.zeros(len(texts), bool)
             classes[name][long] = [
-                not -(2**63) <= int(text[:30]) < limit for text in texts.take(long).to_pylist()
+                not -(2**63) <= int(text[:30]) < limit for text in arrays.chosen(texts, long).to_pylist()
             ]
     if date.any():
         zoned = by_day.zoned | by_month.zoned
