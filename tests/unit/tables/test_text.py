@@ -131,13 +131,13 @@ def fractions_ending_in(cell, quote=""):
 @pytest.mark.parametrize("quote", ["", '"'])
 @pytest.mark.parametrize(
     ("cell", "value"),
-    [("", np.nan), ("NA", np.nan), ("nan", np.nan), (" 2.5 ", 2.5), ("007", 7), ('"1,234.5"', 1234.5)],
+    [("", np.nan), ("NA", np.nan), ("Nan", np.nan), (" 2.5 ", 2.5), ("007", 7), ('"1,234.5"', 1234.5)],
 )
 def test_a_late_cell_among_fractions_is_read_like_an_early_one(load, cell, value, quote):
     np.testing.assert_array_equal(load(fractions_ending_in(cell, quote)).x, [*np.arange(60_000) / 4, value])
 
 
-@pytest.mark.parametrize("cell", ["high", "Nan", "inf", "0x1A"])
+@pytest.mark.parametrize("cell", ["high", "inf", "0x1A"])
 def test_a_late_word_among_fractions_is_refused(load, cell):
     with pytest.raises(InputError, match=rf"'x'(?=.*{cell}).*row 60001"):
         load(fractions_ending_in(cell))

@@ -49,6 +49,7 @@ GAP_MARKS = (
     "null",
     "Null",
     "NAN",
+    "Nan",
     "-nan",
     "None",
     "-",
