@@ -60,9 +60,10 @@ class File:
     def partition(self) -> dict[str, str | None]:
         """The values that Hive-style folder names give to every row."""
         pairs = (folder.split("=", 1) for folder in self.key.split("/")[:-1] if "=" in folder)
-        return {
-            unquote(k): None if v in ("__HIVE_DEFAULT_PARTITION__", "NULL") else unquote(v) for k, v in pairs
-        }
+        # DuckDB writes NULL for a gap. Spark, Hive, pandas and Polars, known by their file names, do not.
+        hive_style = re.match("part|[0-9a-f]{6}", self.key.rpartition("/")[2])
+        gaps = ("__HIVE_DEFAULT_PARTITION__",) if hive_style else ("__HIVE_DEFAULT_PARTITION__", "NULL")
+        return {unquote(k): None if v in gaps else unquote(v) for k, v in pairs}
 
     def open(self) -> pa.NativeFile:
         if self.folder.is_local:

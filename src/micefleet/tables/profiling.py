@@ -83,6 +83,8 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
         for column in schema.modelled:
             if _family(trained_types.field(column.name).type) == "text":
                 known[column.name] = {**known.get(column.name, {}), "type": "text", "levels": column.levels}
+            else:
+                known.setdefault(column.name, {"type": "fraction"})
         hinted = settings.model_copy(update={"columns": options})
         layout, spellings = source.spell(source, hinted, known)
     tallies = _tally(source, layout, spellings, options, mapper)

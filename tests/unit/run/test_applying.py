@@ -258,3 +258,11 @@ def test_a_table_that_does_not_fit_the_models_is_refused_before_anything_is_writ
         with pytest.raises(micefleet.InputError, match=message):
             run.apply(table, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_codes_trained_as_numbers_are_numbers_in_a_csv_file_that_pads_them(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"dose": rng.choice([0.5, 1.25, 2.5], 90), "x": rng.standard_normal(90)})
+    run = micefleet.impute(table.mask(rng.random((90, 2)) < 0.1), m=1, columns={"dose": {"kind": "nominal"}})
+    (path := tmp_path / "new.csv").write_text("dose,x\n0.50,\n2.50,0.1\n")
+    assert run.apply(path).complete(0).dose.tolist() == [0.5, 2.5]

@@ -171,3 +171,13 @@ tables.read_stripe(source.part(5, 5000), tables.profile(source, Settings(), map)
 print(sorted({"pandas", "duckdb", "pyarrow.dataset"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "[]"
+
+
+def test_a_partition_called_null_is_a_gap_only_where_duckdb_wrote_it(tmp_path):
+    frame = pd.DataFrame({"x": [1, 2], "result": ["NULL", "POS"]})
+    frame.to_parquet(tmp_path / "pandas", partition_cols=["result"])
+    assert back(tmp_path / "pandas").result.tolist() == ["NULL", "POS"]
+    for label, part in frame.groupby("result"):
+        (folder := tmp_path / "duckdb" / f"result={label}").mkdir(parents=True)
+        part[["x"]].to_parquet(folder / "data_0.parquet", index=False)
+    assert back(tmp_path / "duckdb").result.isna().tolist() == [True, False]

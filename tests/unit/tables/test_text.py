@@ -157,6 +157,14 @@ def test_a_folder_of_csv_files_is_one_table(tmp_path):
     assert back(tmp_path).to_dict("list") == {"x": [1, 2.5], "g": ["a", "b"], "y": [1, 2]}
 
 
+@pytest.mark.parametrize("cell", ["red", "2024-01-31", "true"])
+def test_a_large_file_of_nothing_but_missing_codes_says_nothing_of_the_type(tmp_path, monkeypatch, cell):
+    monkeypatch.setattr(delimited, "_SMALL_BYTES", 0)
+    (tmp_path / "1.csv").write_text("x,g\n1,-99\n2,-99\n")
+    (tmp_path / "2.csv").write_text(f"x,g\n3,{cell}\n4,-99\n")
+    assert back(tmp_path, read={"missing_codes": [-99]}).g.isna().tolist() == [True, True, False, True]
+
+
 def test_completed_csv_columns_have_the_expected_dtypes(tmp_path):
     (path := tmp_path / "t.csv").write_text(
         "n,b,t,o,id\n1,TRUE,2024-01-01T05:30:00+05:30,MILD,18446744073709551615\n"
@@ -201,9 +209,22 @@ def test_completed_csv_columns_have_the_expected_dtypes(tmp_path):
         ("a,b\ng,x\n7,1\n", {"read": {"header_row": 2}}, [7]),
         ("g x\n7 1\n", {"read": {"separator": " "}}, [7]),
         ("g\n7\n8\n", {}, [7, 8]),
+        ("g,x\nNA,1\nAPAC,\n", {}, ["NA", "APAC"]),
+        ('"g","x"\n"NA",1\n"Asia",2\n', {}, ["NA", "Asia"]),
+        ("g,x\n250.10,1\n250.1,2\n", {"columns": {"g": {"kind": "id"}}}, ["250.10", "250.1"]),
+        ("g,x\n038.9,1\n250.1,2\n", {"columns": {"g": {"kind": "nominal"}}}, ["038.9", "250.1"]),
+        ("g,x\n1.0,1\n2.5,2\n", {"columns": {"g": {"kind": "nominal"}}}, [1, 2.5]),
+        ("g,x\n1.10,1\n1.1,2\n", {"columns": {"g": {"levels": ["1.1", "1.10"]}}}, ["1.10", "1.1"]),
+        ("g,x\n2024-01-01 10:00:00.123456789,1\n", {}, [pd.Timestamp("2024-01-01 10:00:00.123456789")]),
+        ("g,x\n 9999-12-31,1\n0001-01-01,2\n", {}, [dt.datetime(9999, 12, 31), dt.datetime(1, 1, 1)]),
+        ("g,dose (mg; daily)\n1,2\n3,4\n", {}, [1, 3]),
+        ("g,2023,2024\na,1,2\nb,3,4\n", {}, ["a", "b"]),
+        ('g,x\n"C:\\\\",1\n\n"Big" Jim,2\n"a\nb",3\n', {}, ["C:\\\\", "Big Jim", "a\nb"]),
     ],
 )
-def test_what_a_cell_means(load, text, settings, cells):
+@pytest.mark.parametrize("small_bytes", [0, 1000])
+def test_what_a_cell_means(load, monkeypatch, small_bytes, text, settings, cells):
+    monkeypatch.setattr(delimited, "_SMALL_BYTES", small_bytes)
     assert [None if pd.isna(cell) else cell for cell in load(text, **settings).g] == cells
 
 
@@ -218,6 +239,13 @@ def test_what_a_cell_means(load, text, settings, cells):
         ("1.5,2.5\n1,2\n", "read.header_row"),
         ("a,b\n1,2\n1,2,3\n4,5\n", "3 cells in the line '1,2,3'"),
         ('a,b\n1,"x\n2,y\n3,z\n', "never closed"),
+        ('a,b\n1,"big one\n2,y\n3,a 5" cut\n4,z\n', "never closed, at '\"big one'"),
+        ('a, b\n1, "big one\n3, a 5" cut\n4, z\n', "never closed"),
+        ('a,b\n1,x\n2,"12\\" pizza"\n', "backslash"),
+        ('a,b\n1,x\n2,"the \\"big\\", hot one"\n', "backslash"),
+        ("43,102,m\n51,130,f\n60,141,m\n", "read.header_row"),
+        ("a,b\nNA,1\nAsia,\n", "read.real_levels"),
+        ("a,b\n2024-01-01 10:00:00.123456789,1\n9999-12-31,2\n", "nanoseconds"),
         ("a,b\n1,2\nabout 3,4\n5,6\n", "row 2 has 'about 3'"),
         ("a,b\n1,2\ninf,4\n", "infinite"),
         ("a,b\n2024-01-01,1\n2024-01-02,1\n2024-02-30,1\n", "row 3 has '2024-02-30'"),

@@ -68,6 +68,8 @@ TYPES = {
     "boolean": pa.bool_(),
     "time": pa.timestamp("us"),
     "zoned": pa.timestamp("us", "UTC"),
+    "fine time": pa.timestamp("ns"),
+    "fine zoned": pa.timestamp("ns", "UTC"),
     "text": TEXT,
     "varied text": pa.string(),
 }
@@ -95,13 +97,17 @@ def without_blank_rows(table: pa.Table, nulls_are_blank: bool) -> pa.Table:
     return table.take(arrays.from_numpy(np.delete(np.arange(table.num_rows), blank)))  # type: ignore[arg-type]
 
 
-def settle(table: pa.Table, as_text: frozenset[str] = frozenset()) -> pa.Table:
-    """A converted column notes in its metadata which gap marks it had."""
+def settle(table: pa.Table, coded: frozenset[str], as_text: frozenset[str] = frozenset()) -> pa.Table:
+    """A converted column notes in its metadata which gap marks it had.
+
+    In the `coded` columns 250.10 may differ from 250.1, so their fractions stay text.
+    """
     fields, columns = [], []
     for name, column in zip(table.column_names, table.columns, strict=True):
         array, marks = arrays.single(column), None
         if types.is_string(array.type):
-            array, marks = (None if name in as_text else _plain(array)) or (array.dictionary_encode(), None)
+            plain = None if name in as_text else _plain(array, fractions=name not in coded)
+            array, marks = plain or (array.dictionary_encode(), None)
         fields.append(pa.field(name, array.type, metadata={"marks": json.dumps(marks)} if marks else None))
         columns.append(array)
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))
@@ -112,14 +118,14 @@ def are_fractions(cells: list[str]) -> bool:
     return all(map(_FRACTION.fullmatch, cells)) and any(map(_SHOWS_DECIMAL_POINT.fullmatch, cells))
 
 
-def _plain(texts: pa.Array) -> tuple[pa.Array, dict[str, int]] | None:
+def _plain(texts: pa.Array, fractions: bool = True) -> tuple[pa.Array, dict[str, int]] | None:
     probe = [
         cell
         for cell in texts[: 50 * _PROBE].drop_null()[:_PROBE].to_pylist()
         if cell and cell not in GAP_MARKS
     ]
     target = next((kind for kind, pattern in _PLAIN if all(map(pattern.fullmatch, probe))), None)
-    target = pa.float64() if are_fractions(probe) else target
+    target = pa.float64() if fractions and are_fractions(probe) else target
     if not probe or target is None:
         return None
     offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
@@ -199,10 +205,14 @@ def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
                 labels.indices.take(array.indices), labels.dictionary, safe=False
             )
         array = _convert(texts, target, spelling).take(array.indices)
-    array = array.cast(target, safe=False)
-    for code in () if types.is_boolean(target) else gaps:
+    return without_codes(array.cast(target, safe=False), () if types.is_boolean(target) else gaps)
+
+
+def without_codes(array: pa.Array, codes: Iterable[str]) -> pa.Array:
+    """Numbers or times, less those that stand for a gap."""
+    for code in codes:
         with suppress(pa.ArrowInvalid):
-            array = _without(array, pc.equal(array, arrays.from_texts([code]).cast(target)[0]))
+            array = _without(array, pc.equal(array, arrays.from_texts([code]).cast(array.type)[0]))
     return array
 
 
@@ -218,7 +228,8 @@ def _convert(texts: pa.Array, target: pa.DataType, spelling: dict[str, Any]) -> 
         return pc.match_like(texts, "true", ignore_case=True)
     if types.is_timestamp(target):
         dates = parse_dates(texts, spelling["day_first"], spelling["date_format"])
-        return arrays.from_numpy(dates.microseconds, ~dates.valid).view(target)
+        ticks = 1000 * dates.microseconds + dates.nanoseconds if target.unit == "ns" else dates.microseconds
+        return arrays.from_numpy(ticks, ~dates.valid).view(target)
     grouping = "," if spelling["decimal"] == "." else "."
     bare = pc.replace_substring_regex(texts, f"^\\+|[{grouping} '\u2019\u00a0\u202f]", "")
     return pc.replace_substring(pc.replace_substring(bare, ",", "."), "\u2212", "-").cast(target)

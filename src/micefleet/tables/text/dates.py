@@ -17,11 +17,11 @@ _MONTHS = {
     for spelling in (name, name[:3], name[:4], str(number), f"{number:02}")
 }
 _TIME = (
-    r"(?:[ t,:]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})\d*)?)?"
+    r"(?:[ t,:]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9})\d*)?)?"
     r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
 _CLEAR = (
-    r"(?P<year>[12]\d{3})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+    r"(?P<year>[12]\d{3}|0001|9999)[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
     r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?(?P<year>\d{4})",
     r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[-/ ]?(?P<month>[a-z]{3,9})\.?,?[-/ ]?(?P<year>\d{4})",
     r"(?P<month>[a-z]{3,9})\.?[-/ ](?P<day>\d\d?)(?:st|nd|rd|th)?,?[-/ ](?P<year>\d{4})",
@@ -35,6 +35,8 @@ SHORT_YEAR = r"(?i)^(\d\d?/\d\d?/|\d\d[-.]\d\d[-.]|\d\d?[- ][a-z]{3}[- ])\d\d( |
 @dataclass
 class Dates:
     microseconds: np.ndarray
+    #: Past the last microsecond.
+    nanoseconds: np.ndarray
     valid: np.ndarray
     zoned: np.ndarray
     #: Whether any cell looks like a date in none of the spellings whose order is clear.
@@ -47,7 +49,8 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
 
 def parse_dates(texts: pa.Array, day_first: bool, date_format: str | None) -> Dates:
     """Times with an offset are given in UTC."""
-    dates = Dates(np.zeros(len(texts), np.int64), np.zeros(len(texts), bool), np.zeros(len(texts), bool))
+    ticks, flags = np.zeros((2, len(texts)), np.int64), np.zeros((2, len(texts)), bool)
+    dates = Dates(ticks[0], ticks[1], flags[0], flags[1])
     if date_format:
         _parse_by_format(texts, date_format, dates)
     candidates = matches(
@@ -93,5 +96,6 @@ def _assemble(found: pa.StructArray, rows: np.ndarray, dates: Dates) -> None:
     hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "pm"))
     offset = np.where(equals("sign", "-"), -1, 1) * (60 * number("zone_hour") + number("zone_minute"))
     seconds = ((days.astype(np.int64) * 24 + hour) * 60 + minute - offset) * 60 + second
-    fraction = arrays.to_numpy(pc.utf8_rpad(found.field("fraction"), 6, "0").cast(pa.int64()))
-    dates.microseconds[rows] = seconds * 1_000_000 + fraction
+    fraction = arrays.to_numpy(pc.utf8_rpad(found.field("fraction"), 9, "0").cast(pa.int64()))
+    dates.microseconds[rows] = seconds * 1_000_000 + fraction // 1000
+    dates.nanoseconds[rows] = fraction % 1000

@@ -23,7 +23,8 @@ from micefleet.tables.cache import CACHE
 from micefleet.tables.files import File, with_partition
 from micefleet.tables.source import Piece, Spellings
 from micefleet.tables.text import cells
-from micefleet.tables.text.dialect import Dialect, find_dialect, last_row_end
+from micefleet.tables.text.dialect import Dialect, find_dialect
+from micefleet.tables.text.quotes import check_quotes, last_row_end, may_hide_rows
 
 PIECE_BYTES = 8_000_000
 _SMALL_BYTES = 200_000
@@ -38,6 +39,8 @@ class CsvPiece:
     first_byte: int
     end_byte: int
     rows: int = 0
+    #: See `cells.settle`.
+    coded: frozenset[str] = frozenset()
 
     @property
     def file_name(self) -> str:
@@ -67,7 +70,9 @@ class CsvPiece:
         def load() -> pa.Table:
             if self.small:
                 return self._parse(frozenset())
-            return cells.settle(self._parse(self.dialect.fractions - as_text), as_text)
+            return cells.settle(
+                self._parse(self.dialect.fractions - as_text - self.coded), self.coded, as_text
+            )
 
         return CACHE.recall((replace(self, rows=0), as_text), load, taking)
 
@@ -93,7 +98,7 @@ class CsvPiece:
             return "skip"
 
         with _reading(self.file, dialect.encoding):
-            content = self._content()
+            content = written = self._content()
             if dialect.spaced:
                 content = _unspaced(content, dialect.separator)
             if not content.isascii():
@@ -101,14 +106,14 @@ class CsvPiece:
             # With no NA to tell apart, empty cells can be the reader's gaps.
             dialect = replace(dialect, bare_na=dialect.bare_na and _holds_na(content))
             table = _with_fractions(partial(_read_cells, content, dialect, judge), fractions)
+        last = str(table.column(-1)[-1].as_py()) if table.num_rows else ""
+        if dialect.spaced or re.search("[\r\n]", last) or may_hide_rows(content, table.num_rows):
+            check_quotes(written, dialect.separator, dialect.spaced, str(self.file))
         if ragged:
             raise InputError(
                 f"{self.file} has {len(dialect.names)} column names but {ragged[0].actual_columns} cells in "
                 f"the line {ragged[0].text[:80]!r}; correct it, or set read.separator or read.header_row."
             )
-        last = str(table.column(-1)[-1].as_py()) if table.num_rows else ""
-        if re.search("[\r\n]", last) and not content.rstrip().endswith(b'"'):
-            raise InputError(f"{self.file} has a quote that is never closed, before {last[:40]!r}; close it.")
         return with_partition(cells.without_blank_rows(table, nulls_are_blank=not dialect.bare_na), self.file)
 
 

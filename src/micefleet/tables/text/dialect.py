@@ -11,12 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from micefleet.errors import InputError
 from micefleet.settings.reading import Reading
 from micefleet.tables.text import cells
 from micefleet.tables.text.header import column_names, find_header
+from micefleet.tables.text.quotes import last_row_end
 
 _SNIFFING = threading.Lock()
 
@@ -34,17 +33,6 @@ class Dialect:
     bare_na: bool
     #: Columns that begin with nothing but fractions and gaps. The reader converts them faster than we can.
     fractions: frozenset[str]
-
-
-def last_row_end(content: bytes) -> int:
-    line_end = b"\n" if b"\n" in content else b"\r"
-    end = last = content.rfind(line_end) + 1
-    quotes = int(np.count_nonzero(np.frombuffer(content, np.uint8, end) == ord('"')))
-    while quotes % 2 and end:
-        earlier = content.rfind(line_end, 0, end - 1) + 1
-        quotes, end = quotes - content.count(b'"', earlier, end), earlier
-    # Quotes that never pair up, as in 5'11", are ordinary characters.
-    return end or last
 
 
 def find_dialect(head: bytes, whole: bool, reading: Reading, encoding: str, where: str) -> Dialect:
@@ -68,7 +56,12 @@ def find_dialect(head: bytes, whole: bool, reading: Reading, encoding: str, wher
     width = len(header)
     header_line = texts[line_counts[position] - 1]
     unquoted = re.sub('"[^"]*"', "", header_line).replace(separator, " ").strip()
-    if not reading.separator and re.search("[,;\t|]" if width == 1 else r";|\S\t\S", unquoted):
+    rival = re.compile("[,;\t|]" if width == 1 else r";|\S\t\S")
+    if (
+        not reading.separator
+        and rival.search(unquoted)
+        and (width == 1 or rival.search(body.lstrip().partition("\n")[0]))
+    ):
         raise _unknown_separator(where)
     words = {len(row[0].split()) for row in rows[position:] if row} if width == 1 else {1}
     if not reading.separator and min(words) > 1 and len(words) <= 2:

@@ -11,7 +11,7 @@ from pyarrow import types
 
 from micefleet.settings import Settings
 from micefleet.tables import arrays
-from micefleet.tables.text.cells import GAP_MARKS, among, trimmed
+from micefleet.tables.text.cells import GAP_MARKS, among, trimmed, without_codes
 from micefleet.tables.text.dates import SHORT_YEAR, matches, parse_dates
 
 MAX_WORDS = 20_000
@@ -72,22 +72,25 @@ def gather(table: pa.Table, settings: Settings) -> dict[str, Evidence]:
     """The evidence of a settled piece."""
     found = {}
     for column, cells in zip(table.schema, table.columns, strict=True):
-        array = arrays.single(cells)
+        array, codes = arrays.single(cells), gap_codes(column.name, settings)
         if types.is_dictionary(array.type):
-            found[column.name] = _of_text(array, gap_codes(column.name, settings), settings.read.date_format)
+            found[column.name] = _of_text(array, codes, settings.read.date_format)
         else:
-            found[column.name] = _of_plain(array, json.loads((column.metadata or {}).get(b"marks", "{}")))
+            marks = json.loads((column.metadata or {}).get(b"marks", "{}"))
+            found[column.name] = _of_plain(array, codes, Counter(marks))
     return found
 
 
-def _of_plain(array: pa.Array, marks: dict[str, int]) -> Evidence:
+def _of_plain(array: pa.Array, codes: list[str], marks: Counter[str]) -> Evidence:
+    evidence = Evidence(Counter(empty=array.null_count - marks.total()), marks=marks)
+    if (array := without_codes(array, codes)).null_count == len(array):
+        return evidence
     if types.is_timestamp(array.type):
         classes = ["date", "zoned" if array.type.tz else "local"]
     else:
         classes = ["number"] if types.is_integer(array.type) else ["number", "point", "has_point"]
     row = int(np.argmin(arrays.nulls_of(array)))
-    evidence = Evidence(Counter(dict.fromkeys(classes, len(array) - array.null_count)), marks=Counter(marks))
-    evidence.counts["empty"] = array.null_count - evidence.marks.total()
+    evidence.counts.update(dict.fromkeys(classes, len(array) - array.null_count))
     evidence.first = dict.fromkeys(classes, (row, str(array[row].as_py())))
     if "number" in classes:
         distinct = array[:200].unique()
@@ -95,7 +98,14 @@ def _of_plain(array: pa.Array, marks: dict[str, int]) -> Evidence:
         evidence.numbers = set(map(str, distinct[: FEW + 1].to_pylist()))
         if types.is_integer(array.type) and pc.min(array).as_py() < 0:
             evidence.counts["negative"] = 1
+    elif _distant(arrays.to_numpy(array.drop_null()).view(np.int64)).any():
+        evidence.counts["distant"] = 1
     return evidence
+
+
+def _distant(microseconds: np.ndarray) -> np.ndarray:
+    """Too far from 1970 to be counted in nanoseconds."""
+    return np.abs(microseconds) >= 2**63 // 1000
 
 
 def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Evidence:
@@ -152,6 +162,7 @@ def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]
             "either_point": by_point & by_comma & has_point & ~has_comma,
             "either_comma": by_point & by_comma & has_comma & ~has_point,
             "negative": number & matches(texts, "^[-\u2212]"),
+            "padded": number & matches(texts, r"^0\d+\.|\.\d+0$"),
             "code": number & matches(texts, r"^\+?0\d+$|^\+\d{9,}$"),
         }
         long = np.flatnonzero(number & matches(texts, r"^[-+]?\d{19,}$"))
@@ -166,6 +177,8 @@ def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]
             "day_first": date & ~by_month.valid,
             "month_first": date & ~by_day.valid,
             "either_order": by_day.valid & by_month.valid & (by_day.microseconds != by_month.microseconds),
+            "fine": date & (by_day.nanoseconds + by_month.nanoseconds > 0),
+            "distant": date & _distant(by_day.microseconds),
             "zoned": date & zoned,
             "local": date & ~zoned,
         }

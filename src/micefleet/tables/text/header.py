@@ -20,7 +20,7 @@ def find_header(rows: list[list[str]], header_row: int | None, where: str) -> in
         comment = bool(row) and row[0].startswith("# ") and len(columns) < len(used)
         # pandas and R leave the first name empty.
         if not comment and columns and (2 * len(columns) > len(used) or columns == used - {0}):
-            if any(re.fullmatch(r"\s*-?\d+[.,]\d+\s*", cell) for cell in row):
+            if _holds_data(row, rows[position + 1 :]):
                 raise InputError(
                     f"Row {position + 1} of {where} holds numbers where the column names should be; "
                     "add a header or set read.header_row."
@@ -29,6 +29,18 @@ def find_header(rows: list[list[str]], header_row: int | None, where: str) -> in
     if used:
         raise InputError(f"Cannot find the column names of {where}; set read.header_row.")
     raise InputError(f"The table is empty: {where} has no rows; check the input.")
+
+
+def _holds_data(row: list[str], below: list[list[str]]) -> bool:
+    """Years can name columns, but not beside labels that all recur in their own columns."""
+    if any(re.fullmatch(r"\s*-?\d+[.,]\d+\s*", cell) for cell in row):
+        return True
+    labels = [(column, cell) for column, cell in enumerate(row) if not re.fullmatch(r"\s*-?\d*\s*", cell)]
+    recur = all(
+        any(other != row and other[column : column + 1] == [cell] for other in below)
+        for column, cell in labels
+    )
+    return recur and bool(labels) and any(cell.strip().isdigit() for cell in row)
 
 
 def column_names(header: list[str], width: int, where: str) -> list[str]:

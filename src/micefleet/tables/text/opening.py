@@ -17,7 +17,7 @@ from micefleet.tables.text import cells
 from micefleet.tables.text.delimited import CsvPiece, cut_files
 from micefleet.tables.text.evidence import Evidence, gather
 from micefleet.tables.text.header import UNNAMED
-from micefleet.tables.text.spelling import spell
+from micefleet.tables.text.spelling import is_coded, spell
 from micefleet.tables.text.workbooks import read_sheet
 from micefleet.tasks import Mapper
 
@@ -27,14 +27,14 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def open_text(name: str, files: list[File], format_name: str, settings: Settings, mapper: Mapper) -> Source:
+    coded = frozenset(column for column, options in settings.columns.items() if is_coded(options))
     if format_name == "excel":
-        surveyed: Iterator[Surveyed] = (_survey_sheet(file, settings) for file in files)
+        surveyed: Iterator[Surveyed] = (_survey_sheet(file, settings, coded) for file in files)
     else:
         batches = [files[first : first + _FILES_PER_TASK] for first in range(0, len(files), _FILES_PER_TASK)]
         cut = mapper(partial(cut_files, settings.read), batches)
-        surveyed = mapper(
-            partial(_survey_csv, settings), _tasks([p for found in cut for p in found if p.size])
-        )
+        filled = [replace(piece, coded=coded) for found in cut for piece in found if piece.size]
+        surveyed = mapper(partial(_survey_csv, settings), _tasks(filled))
     pieces: list[Piece] = []
     evidence: dict[str, Evidence] = defaultdict(Evidence)
     rows = 0
@@ -65,13 +65,13 @@ def _tasks(pieces: list[CsvPiece]) -> Iterator[list[CsvPiece]]:
 def _survey_csv(settings: Settings, pieces: list[CsvPiece]) -> Surveyed:
     tables = [piece.parsed() for piece in pieces]
     counted = [replace(piece, rows=table.num_rows) for piece, table in zip(pieces, tables, strict=True)]
-    settled = cells.settle(arrays.stack(tables)) if pieces[0].small else tables[0]
+    settled = cells.settle(arrays.stack(tables), pieces[0].coded) if pieces[0].small else tables[0]
     return counted, gather(settled, settings)
 
 
-def _survey_sheet(file: File, settings: Settings) -> Surveyed:
+def _survey_sheet(file: File, settings: Settings, coded: frozenset[str]) -> Surveyed:
     table = read_sheet(file, settings.read)
-    return [HeldPiece(table, file.key)], gather(cells.settle(table), settings)
+    return [HeldPiece(table, file.key)], gather(cells.settle(table, coded), settings)
 
 
 def _refuse_totals(name: str, first_column: Evidence) -> None:

@@ -59,7 +59,9 @@ class _Judge:
         options, counts = self.settings.column(name), seen.counts
         gaps = gap_codes(name, self.settings)
         typed = counts["number"] + counts["date"]
-        if trained.get("type") == "text" or _is_declared_text(options, seen):
+        # A code such as 250.10 keeps its zeros, unless a training table had numbers here.
+        coded = counts["padded"] and is_coded(options) and not trained
+        if trained.get("type") == "text" or coded or _is_declared_text(options, seen):
             return self._text(name, seen, gaps, trained)
         if not typed and not counts["word"]:
             real = seen.marks.keys() & {*self.settings.read.real_levels, *map(str, options.levels or ())}
@@ -158,8 +160,13 @@ class _Judge:
                 "the month may come first; set read.day_first to true or false."
             )
         zoned = self._settle(name, seen, "zoned", "local", None, "")
+        if seen.counts["fine"] and seen.counts["distant"]:
+            raise InputError(
+                f"Column {name!r} has nanoseconds, such as {self._cite(seen, 'fine')}, and dates outside "
+                "1678 to 2262, which no type holds together; list those in the column's missing_codes."
+            )
         return {
-            "type": "zoned" if zoned else "time",
+            "type": "fine " * bool(seen.counts["fine"]) + ("zoned" if zoned else "time"),
             "day_first": bool(day_first),
             "date_format": reading.date_format,
             "settled": day_first is not None,
@@ -201,8 +208,10 @@ class _Judge:
         if options.levels:
             return True
         # Where text is quoted and gaps are not, or in free text, only the writer's own mark is a gap.
-        if seen.words is None or (
-            self.has_empty_cells and (self.quotes_text or is_free_text(seen.words, seen.words.total()))
+        if (
+            seen.words is None
+            or (self.quotes_text and (self.has_empty_cells or mark == "NA"))
+            or (self.has_empty_cells and is_free_text(seen.words, seen.words.total()))
         ):
             return mark in self.marks
         # Namibia, North America: NA fits among other codes in capitals.
@@ -210,15 +219,23 @@ class _Judge:
             mark == "NA" and bool(seen.words) and all(re.fullmatch("[A-Z]{2,5}", word) for word in seen.words)
         )
         among_codes &= not {word.lower() for word in seen.words} <= {"yes", "no", "true", "false"}
-        among_codes &= any(len(word) == 2 for word in seen.words) or "EMEA" in seen.words
+        among_codes &= any(len(word) == 2 for word in seen.words) or bool(
+            {"EMEA", "APAC", "LATAM"} & {*seen.words}
+        )
         if among_codes and mark not in self.marks and self.has_empty_cells:
             return False
-        if not among_codes and (mark in self.marks or not seen.counts["empty"]):
+        # A writer that leaves gaps among numbers empty did not write NA for one.
+        gaps_are_empty = seen.counts["empty"] or (mark == "NA" and self.habits["empty"])
+        if not among_codes and (mark in self.marks or not gaps_are_empty):
             return True
         raise InputError(
             f"Column {name!r} has {mark!r}, which is ambiguous: it may be a level or a gap; list it in "
             "read.real_levels or read.missing_codes, or declare the column's levels."
         )
+
+
+def is_coded(options: ColumnSettings) -> bool:
+    return options.kind in ("id", "nominal", "binary") and not options.levels
 
 
 def _is_declared_text(options: ColumnSettings, seen: Evidence) -> bool:
@@ -240,7 +257,7 @@ def _is_declared_text(options: ColumnSettings, seen: Evidence) -> bool:
             or bool(seen.counts["zoned"] and seen.counts["local"])
         )
     return any(
-        isinstance(level, str) and not re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?|(?i:true|false)", level)
+        isinstance(level, str) and not re.fullmatch(r"-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|(?i:true|false)", level)
         for level in options.levels or ()
     )
 
