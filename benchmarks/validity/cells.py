@@ -87,6 +87,12 @@ def _cells():
         "sweeps": 5,
     }
     product = {"methods": {"x": "norm", "z": "norm"}, "estimands": ("y ~ x:z + x + z",), "sweeps": 5}
+    declared = {"analysis": {"formula": "y ~ x * z", "family": "gaussian"}}
+    tight = {
+        "methods": {"x": "pmm", "y": "pmm"},
+        "estimands": ("y ~ x + z + x:z", "y ~ x:z + x + z"),
+        "sweeps": 10,
+    }
     listed = [
         _single("norm", "mcar", laws.linear, 300, MCAR, 0.2),
         _single("norm", "mar", laws.linear, 300, MAR, 0.6, estimands=(MEAN, SLOPE, "x ~ y + z")),
@@ -122,6 +128,16 @@ def _cells():
         _single("forest", "mar", laws.curved, 500, MAR, 0.3, r_method="cart"),
         _single("sample", "mcar", laws.linear, 300, MCAR, 0.4, estimands=(MEAN,)),
         Cell("interaction", laws.interacting, 500, MCAR, 0.25, claim="wrong", **product),
+        Cell(
+            "declared-tight",
+            laws.tightly_interacting,
+            2000,
+            MCAR,
+            0.3,
+            r_method=None,
+            settings=declared,
+            **tight,
+        ),
         Cell("mixed-mar", laws.mixed, 400, MAR, 0.25, **mixed),
         Cell("mixed-mcar", laws.mixed, 400, MCAR, 0.4, r_method=None, **mixed),
     ]
@@ -139,7 +155,7 @@ def _cells():
         ):
             cells.append(_variant(cell, "blocks", block_rows=cell.rows // 4))
         if cell.name == "interaction":
-            cells.append(_variant(cell, "declared", analysis={"formula": "y ~ x * z", "family": "gaussian"}))
+            cells.append(_variant(cell, "declared", **declared))
     return {cell.name: cell for cell in cells}
 
 

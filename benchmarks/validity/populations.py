@@ -125,6 +125,12 @@ def interacting(rng, rows):
     return pd.DataFrame({"x": x, "z": z, "y": 0.5 * (x + z + x * z) + rng.standard_normal(rows)})
 
 
+def tightly_interacting(rng, rows):
+    """So little noise that a compatible draw rejects most of its candidates."""
+    x, z = _covariates(rng, rows)
+    return pd.DataFrame({"x": x, "z": z, "y": x + 0.5 * z + 0.3 * x * z + 0.15 * rng.standard_normal(rows)})
+
+
 def mixed(rng, rows):
     """Continuous y, binary b, ordinal o and nominal n, which all depend on x and on each other."""
     x = rng.standard_normal(rows)

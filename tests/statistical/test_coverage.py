@@ -42,6 +42,13 @@ def test_matching_follows_gaps_that_depend_on_a_predictor():
     assert study(CELLS["pmm-strong"]).bias_in_se.abs().max() < 0.5
 
 
+@pytest.mark.parametrize("method", ["pmm", "norm"])
+def test_a_declared_analysis_that_fits_closely_is_unbiased_in_a_large_table(method):
+    cell = replace(CELLS["declared-tight"], rows=60_000)
+    run = micefleet.impute(cell.draw(0), m=2, sweeps=15, methods={"continuous": method}, **cell.settings)
+    assert run.pool("y ~ x * z").estimate["x"] == pytest.approx(1, abs=0.002)
+
+
 def test_the_study_analyses_tables_as_pool_does():
     cell = CELLS["logreg-mar"]
     fits = fit_all(cell, with_micefleet(cell, [0]))[0, cell.estimands.index("y=b ~ x + z")]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from micefleet.design.fields import LevelMeans
 from micefleet.inference.convergence import Vectors
 from micefleet.inference.evidence import FEWEST_SHOWN, RARE, Evidence
 from micefleet.methods import method_named
@@ -82,10 +83,12 @@ def _held_at_zero(evidence: Evidence, name: str) -> Iterator[Sign]:
     for other, rule in plan.rules.items():
         if rule.derive or gate.intersection(rule.sources):
             expected.update([other, *rule.sources])
+    # So are the means of a category whose levels do not differ.
+    means = plan.design.by_slot(False, lambda field: [isinstance(field, LevelMeans)] * len(field.names))
     held = [
         evidence.slot_names[slot]
         for slot in draw.slots[1:][~coefficients[:, 1:].any(axis=0)]
-        if expected.isdisjoint(evidence.slot_sources[slot])
+        if not means[slot] and expected.isdisjoint(evidence.slot_sources[slot])
     ]
     if held:
         yield (

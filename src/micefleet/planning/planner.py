@@ -59,7 +59,8 @@ class Planner:
         if outcome and self.settings.analysis:
             method = {"gaussian": "norm", "binomial": "logreg"}[self.settings.analysis.family]
             analysis = _Model(method, predictors.of(outcome), predictors.as_number(outcome, needed=False))
-        steps = _Steps(self, predictors)
+        slow_pairs = {name: SlowPair(**pair) for name, pair in findings.get("slow_pairs", {}).items()}
+        steps = _Steps(self, predictors, slow_pairs)
 
         start_order = self.dependencies.ordered(sorted(self.targets, key=self._start_rank))
         made, unfilled = {}, set()
@@ -89,9 +90,9 @@ class Planner:
             fences,
             {name: "; ".join(each) for name, each in notes.items() if each},
             {
-                name: SlowPair(**pair)
-                for name, pair in findings.get("slow_pairs", {}).items()
-                if steps.reads(models[name], pair["partner"]) and steps.reads(models[pair["partner"]], name)
+                name: pair
+                for name, pair in slow_pairs.items()
+                if steps.reads(models[name], pair.partner) and steps.reads(models[pair.partner], name)
             },
         )
 
@@ -117,7 +118,8 @@ def _within_gate(margin: Margin, rule: Rule) -> Margin:
 class _Steps:
     """Makes steps, once every field is known."""
 
-    def __init__(self, planner: Planner, predictors: Predictors) -> None:
+    def __init__(self, planner: Planner, predictors: Predictors, slow_pairs: Mapping[str, SlowPair]) -> None:
+        self._slow_pairs = slow_pairs
         self._planner, self._predictors, self.design = planner, predictors, Design(tuple(predictors.fields))
         if self.design.size > MAX_DESIGN_WIDTH:
             raise InputError(
@@ -170,13 +172,17 @@ class _Steps:
             self._planner.settings,
         )
         gaps = max((self._gaps[number] for number in model.predictors), default=0)
+        overlap = max(1 - gaps / max(margin.observed, 1), 0)
+        # The margins also count rows that are gated or held out, which can hide how little a pair overlaps.
+        if (pair := self._slow_pairs.get(name)) and self.reads(model, pair.partner):
+            overlap = min(overlap, pair.share)
         target = Target(
             column,
             margin,
             model.method,
             named=bool(named_method(column, settings)),
             delta=settings.column(name).delta,
-            overlap=max(1 - gaps / max(margin.observed, 1), 0),
+            overlap=overlap,
         )
         if model.response is None:
             return target

@@ -10,7 +10,7 @@ from micefleet.design.expressions import Expression
 from micefleet.design.fields import Field, Indicators, LevelMeans, Values, fold_of, number_field
 from micefleet.errors import InputError
 from micefleet.planning.encoding import Encoder, has_many_levels
-from micefleet.planning.overlap import joint_sums, slow_pairs, sparse_columns
+from micefleet.planning.overlap import Overlaps
 
 #: Designs wider than this select their predictors, and keep each model within it.
 WIDE_DESIGN = 300
@@ -40,8 +40,7 @@ class Survey:
     factors: dict[str, int]
     #: By target, what to average over each level of a factor.
     measures: dict[str, Field]
-    #: Columns that may seldom be observed together.
-    sparse: dict[str, Field]
+    overlaps: Overlaps
     fit_where: Expression | None
 
     @classmethod
@@ -63,12 +62,12 @@ class Survey:
                 f"Column {name!r} has {factors[name]:,} levels, too many to predict {len(measures)} columns; "
                 "merge levels, or set its kind to id."
             )
-        most, sparse = most or DEFAULT_PREDICTORS, sparse_columns(encoder, targets)
-        return cls(candidates, most, stride, tuple(targets), factors, measures, sparse, fit_where)
+        most, overlaps = most or DEFAULT_PREDICTORS, Overlaps.of(encoder, targets, not fit_where)
+        return cls(candidates, most, stride, tuple(targets), factors, measures, overlaps, fit_where)
 
     @property
     def needed(self) -> bool:
-        return bool(self.targets and (self.candidates or self.measures or self.sparse))
+        return bool(self.targets and (self.candidates or self.measures or self.overlaps.fields))
 
     def sums(self, values: Values, start: int) -> tuple[Any, ...]:
         rows = np.arange(len(next(iter(values.values()))))
@@ -81,7 +80,7 @@ class Survey:
         )
         rows = rows[:: self.stride if self.candidates else 1]
         products = self._products(values, rows) if self.candidates else None
-        return products, by_level, joint_sums(self.sparse, values, rows, _CLIP) if self.sparse else None
+        return products, by_level, self.overlaps.sums(values, rows, _CLIP)
 
     def _products(self, values: Values, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Centred cross-products of the slots, with each other and with each target's gaps."""
@@ -110,7 +109,7 @@ class Survey:
         pairs = [(factor, name) for factor in self.factors for name in self.measures]
         return {
             "selected": self._select(*products) if products else {},
-            "slow_pairs": slow_pairs(list(self.sparse), joint) if self.sparse else {},
+            "slow_pairs": self.overlaps.slow_pairs(joint),
             "level_means": [
                 {
                     "factor": factor,

@@ -16,8 +16,10 @@ from micefleet.sampler.plan import Step
 # Candidates for each cell in successive rounds of rejection sampling.
 _ROUNDS = (1, 2, 6, 32, 256)
 _LAST_RESORTS = 64
-# A compatible draw reweights the donors, so it needs a fair picture of their spread.
-_COMPATIBLE_DONORS = 64
+# A compatible draw reweights its candidates, and is biased if the same few donors keep coming up. So it
+# takes an eighth of them, within these limits, or so many for each try.
+_COMPATIBLE_DONORS = 64, 2048
+_DONORS_PER_TRY = 32
 _CANDIDATE_BYTES = 1 << 25
 
 
@@ -60,17 +62,19 @@ class Drawing:
             values = rules.deduce(self.plan, self.step, Current(self.block, rows), values)
         return values
 
-    def _recipients(self, rows: np.ndarray, noise: Noise, reach: int, tally: Counter[str]) -> Recipients:
-        limits = None
+    def _recipients(self, rows: np.ndarray, noise: Noise, tries: int, tally: Counter[str]) -> Recipients:
+        """`tries` counts the candidates for each cell, after the first was rejected."""
+        limits, reach = None, 10 * tries
+        if self.outcome:
+            least, most = _COMPATIBLE_DONORS
+            reach = max(least, min(self.draw.rows // 8, most), _DONORS_PER_TRY * tries)
         if self.bounded and self.method.extrapolates:
             # Widened by half a step, so that rounding gives the end values their full share.
             low, high = self._bounds(rows)
             half = rules.grid(self.target.column) / 2
             limits = (low - half - self.shift, high + half - self.shift)
         matrix = Matrix(self.block.x, rows, self.draw.slots)
-        return Recipients(
-            self.target, matrix, noise, tally, limits, _COMPATIBLE_DONORS if self.outcome else reach
-        )
+        return Recipients(self.target, matrix, noise, tally, limits, reach)
 
     def _bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The least and greatest legal values."""
@@ -164,9 +168,14 @@ class Drawing:
         repeated = rows[cells].repeat(tries)
         noise = Noise(noise.key, (noise.identities[:, None] * np.int64(tries) + np.arange(tries)).ravel())
         if number < len(_ROUNDS):
-            candidates = self._propose(self._recipients(repeated, noise, 10 * tries, Counter()))
+            candidates = self._propose(self._recipients(repeated, noise, tries, Counter()))
         else:
             candidates = self._last_resorts(repeated, noise, tries)
+        if self.outcome and number == len(_ROUNDS) - 1:
+            # A choice among few candidates is biased, unless the value that the cell has is one of them.
+            held = Current(self.block, rows[cells])[self.step.name]
+            drawn = ~np.isnan(held) & (held != self.plan.rules[self.step.name].otherwise)
+            candidates[::tries][drawn] = held[drawn]
         logs, uniforms = self._log_acceptance(repeated, candidates), noise.uniform()
         if number < len(_ROUNDS) - 1:
             merit = np.where(np.log(uniforms) < logs, 0.0, -np.inf).reshape(-1, tries)

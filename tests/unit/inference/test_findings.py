@@ -220,3 +220,14 @@ def test_a_sorted_table_is_judged_from_some_of_its_blocks(x, rng, monkeypatch, t
     run = micefleet.open(tmp_path / "run")
     assert [each.code for each in run.diagnostics().findings] == ["curvature"]
     assert "a fair sample of 1,000 rows" in run.report()
+
+
+def test_a_large_category_with_no_effect_raises_nothing():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(5_000)
+    table = pd.DataFrame(x[:, None] + rng.standard_normal((5_000, 6))).mask(rng.random((5_000, 6)) < 0.2)
+    run = micefleet.impute(table.assign(site=pd.Categorical(rng.integers(200, size=5_000).astype(str))), m=2)
+    assert any(
+        "held_at_zero" in draw["events"] for draw in run._stored.checkpoint(0).record()["draws"].values()
+    )
+    assert not run.diagnostics().findings

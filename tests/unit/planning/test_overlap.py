@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import micefleet
@@ -51,3 +52,26 @@ def test_the_finding_names_the_partner_and_the_sweeps():
     needed = run._stored.plan.slow_pairs["x"].sweeps
     assert f"only 3.9% of its observed rows also have 'y', so their link takes at least {needed}" in message
     assert "coefficient y" in run.report()
+
+
+@pytest.mark.parametrize(
+    ("others", "settings"),
+    [
+        ({"x": np.nan, "y": np.nan}, {"columns": {name: {"only_where": "used"} for name in "xy"}}),
+        ({"x": 0, "y": 0}, {"columns": {name: {"only_where": "used", "otherwise": 0} for name in "xy"}}),
+        ({"x": 1, "y": 1}, {"fit_where": "used"}),
+    ],
+    ids=["closed gate", "closed gate with a value", "held out"],
+)
+def test_rows_that_no_model_learns_from_do_not_hide_a_slow_pair(others, settings):
+    rest = pd.DataFrame(others | {"used": False}, index=range(1_000))
+    table = pd.concat([slow_pair(1_000, 0).assign(used=True), rest], ignore_index=True)
+    plan = micefleet.impute(table, m=1, sweeps=1, **settings)._stored.plan
+    assert plan.slow_pairs["x"].sweeps == pytest.approx(slow_pairs(slow_pair(1_000, 0))["x"].sweeps, abs=2)
+    assert plan.steps["x"].target.overlap <= 0.04
+
+
+def test_rare_levels_that_coincide_by_chance_are_no_link():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(np.where(rng.random((3_000, 30)) < 0.05, "yes", "no"))
+    assert not slow_pairs(table.mask(rng.random(table.shape) < 0.9))
