@@ -96,9 +96,7 @@ class CompletedTables:
         Returns the most gaps that any of the chains leaves in each column.
         """
         observed = ObservedCells(self.store, self.schema, self.geometry)
-        pieces = observed.pieces(number, blocks := range(self.geometry.blocks))
-        order = observed.order(pieces, number, blocks)
-        places = observed.undealing(order, number)
+        pieces, order, places = observed.stripe(number)
         real, columns, counts = order < len(places), [], []
         for place, column in enumerate(self.schema.modelled):
             imputed, array = column.name in self.masks, self.arrays[column.name]

@@ -111,22 +111,23 @@ class ObservedCells:
             return values, pieces[f"gaps {place}"]
         return values, values < 0 if column.categorical else np.isnan(values)
 
-    def order(self, pieces: np.ndarray, number: int, blocks: range) -> np.ndarray:
+    def _order(self, pieces: np.ndarray, number: int, blocks: range) -> np.ndarray:
         """The row of the stripe that each of these blocks' values comes from."""
         order = self.geometry.stripe_order(number, blocks)
         return np.take_along_axis(order, pieces["grouping"], axis=1) if self._grouped else order
 
-    def undealing(self, order: np.ndarray, number: int) -> np.ndarray:
-        """Where each of a stripe's rows stands among its dealt values, given every block's `order`."""
+    def stripe(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every block's piece, the row behind each dealt value, and where each row stands among those."""
+        pieces = self.pieces(number, blocks := range(self.geometry.blocks))
+        order = self._order(pieces, number, blocks)
         places = np.empty(order.size, np.intp)
         places[order.ravel()] = np.arange(order.size)
         start, stop = self.geometry.span(number)
-        return places[: stop - start]
+        return pieces, order, places[: stop - start]
 
     def working(self, number: int) -> dict[str, np.ndarray]:
         """A stripe's working values, in input order."""
-        pieces = self.pieces(number, blocks := range(self.geometry.blocks))
-        places = self.undealing(self.order(pieces, number, blocks), number)
+        pieces, _, places = self.stripe(number)
         return {
             column.name: column.to_working(*self.column(pieces, place)).take(places)
             for place, column in enumerate(self.schema.modelled)
@@ -162,7 +163,7 @@ class ObservedCells:
         for number, pieces in enumerate(overlapped(self.store, read, range(geometry.stripes), size)):
             check()
             rounds = slice(number * geometry.rounds, (number + 1) * geometry.rounds)
-            for rows, order in zip(identities, self.order(pieces, number, blocks), strict=True):
+            for rows, order in zip(identities, self._order(pieces, number, blocks), strict=True):
                 rows[rounds] = order + number * geometry.stripe_rows
             for place, column in enumerate(columns):
                 plain = column.categorical or column.dtype == "float64"

@@ -7,8 +7,12 @@ import numpy as np
 from micefleet.errors import InputError
 
 
+def _line_end(content: bytes) -> bytes:
+    return b"\n" if b"\n" in content else b"\r"
+
+
 def last_row_end(content: bytes) -> int:
-    line_end = b"\n" if b"\n" in content else b"\r"
+    line_end = _line_end(content)
     end = last = content.rfind(line_end) + 1
     quotes = int(np.count_nonzero(np.frombuffer(content, np.uint8, end) == ord('"')))
     while quotes % 2 and end:
@@ -20,8 +24,7 @@ def last_row_end(content: bytes) -> int:
 
 def may_hide_rows(content: bytes, rows: int) -> bool:
     """Whether the reader, which found `rows`, can have been misled by a quote."""
-    line_end = ord("\n" if b"\n" in content else "\r")
-    lines = 1 + np.count_nonzero(np.frombuffer(content, np.uint8)[:-1] == line_end)
+    lines = 1 + np.count_nonzero(np.frombuffer(content, np.uint8)[:-1] == ord(_line_end(content)))
     return bool(lines > rows) or b"\\" in content
 
 
