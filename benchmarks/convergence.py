@@ -13,7 +13,7 @@ import pandas as pd
 import micefleet
 from benchmarks.report import Figure, run_parts
 from micefleet.demo import clinic_table
-from micefleet.inference.convergence import judge, traces
+from micefleet.diagnostics.convergence import judge, traces
 
 CHAINS = (1, 2, 5, 10)
 CORRELATION = 0.99

@@ -20,7 +20,7 @@ from benchmarks import tables
 from benchmarks.report import Figure, parser_for, run_parts
 from micefleet.cluster.chains import ChainWork
 from micefleet.cluster.dask_workers import DaskWorkers
-from micefleet.pipeline import imputing
+from micefleet.pipeline import whole_run
 from tests.services import dask_cluster
 
 ROWS_PER_BLOCK = 500
@@ -34,10 +34,10 @@ def instrument():
 
     from micefleet.cluster import peers
     from micefleet.cluster.placement import PlacedBlocks
-    from micefleet.cluster.residence import Residence
+    from micefleet.cluster.worker_cache import WorkerCache
 
     TCP.counts = counts = Counter()
-    write, step, serve, call = TCP.write, PlacedBlocks.step, Residence.serve, peers._call
+    write, step, serve, call = TCP.write, PlacedBlocks.step, WorkerCache.serve, peers._call
 
     async def counted_write(*arguments, **options):
         size = await write(*arguments, **options)
@@ -58,7 +58,7 @@ def instrument():
         counts["arithmetic"] += time.thread_time() - began
         return answer
 
-    TCP.write, PlacedBlocks.step, Residence.serve = counted_write, counted_step, timed_serve
+    TCP.write, PlacedBlocks.step, WorkerCache.serve = counted_write, counted_step, timed_serve
     peers._call = counted_call
 
 
@@ -144,7 +144,7 @@ def steps(options):
 
 def stage_costs(path, methods, spilled):
     """One chain of ten sweeps in this process: its cells, and the CPU seconds of each stage."""
-    saves, marks, save, estimate = [], {}, ChainWork._save, imputing.estimate
+    saves, marks, save, estimate = [], {}, ChainWork._save, whole_run.estimate
 
     def timed_save(*arguments):
         began = time.process_time()
@@ -160,7 +160,7 @@ def stage_costs(path, methods, spilled):
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(ChainWork, "_save", timed_save),
-        patch.object(imputing, "estimate", lambda *a: replace(estimate(*a), resident_blocks=0))
+        patch.object(whole_run, "estimate", lambda *a: replace(estimate(*a), resident_blocks=0))
         if spilled
         else nullcontext(),
     ):

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from micefleet.inference.analyses import Analyses
+from micefleet.pooling.analyses import Analyses
 from micefleet.schema import Column, Margin, Schema
 
 

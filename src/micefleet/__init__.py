@@ -9,7 +9,7 @@ from micefleet.version import __version__
 if TYPE_CHECKING:
     from micefleet.api import impute, open
     from micefleet.evaluation import evaluate, sensitivity
-    from micefleet.inference.rubin import PoolingWarning, pool_estimates
+    from micefleet.pooling.rubin import PoolingWarning, pool_estimates
     from micefleet.run import Run
 
 __all__ = [
@@ -32,8 +32,8 @@ _HOMES = {
     "evaluate": "evaluation",
     "sensitivity": "evaluation",
     "Run": "run",
-    "PoolingWarning": "inference.rubin",
-    "pool_estimates": "inference.rubin",
+    "PoolingWarning": "pooling.rubin",
+    "pool_estimates": "pooling.rubin",
 }
 
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from micefleet import pipeline
 from micefleet.cluster import connect
-from micefleet.cluster.threads import ThreadWorkers
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.errors import InputError
 from micefleet.locations import Location
-from micefleet.numerics.threads import single_threaded_blas
+from micefleet.numerics.blas import single_threaded_blas
 from micefleet.run import Run
 from micefleet.settings import Settings, validate
 from micefleet.tasks import Progress

@@ -15,7 +15,7 @@ from micefleet.cluster import connect
 from micefleet.design.expressions import Expression
 from micefleet.errors import InputError
 from micefleet.numerics.noise import Noise, derive_key, generator
-from micefleet.pipeline.preparing import open_input
+from micefleet.pipeline.preflight import open_input
 from micefleet.planning.choices import bind_fit_where, bind_rules, check_choices
 from micefleet.schema import Column, Schema
 from micefleet.settings import Settings, validate

@@ -11,7 +11,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from micefleet import api, pipeline
-from micefleet.cluster.threads import ThreadWorkers
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.errors import InputError
 from micefleet.locations import Location
 from micefleet.run import Run

@@ -16,9 +16,9 @@ import pytest
 from distributed import Client
 
 import micefleet
-from micefleet.cluster import residence
+from micefleet.cluster import worker_cache
 from micefleet.locations import Location
-from micefleet.pipeline import imputing
+from micefleet.pipeline import whole_run
 from tests import faults, services
 from tests.runs import assert_same_run, striped_table
 
@@ -120,7 +120,7 @@ class Scene:
 
     def runs_held(self):
         with Client(self.cluster.address, set_as_default=False) as client:
-            return sum(client.run(lambda: len(residence._residences)).values())
+            return sum(client.run(lambda: len(worker_cache._caches)).values())
 
 
 @pytest.fixture
@@ -135,8 +135,8 @@ def scene(shared):
 
 @pytest.fixture
 def spilling(monkeypatch):
-    estimate = imputing.estimate
-    monkeypatch.setattr(imputing, "estimate", lambda *given: replace(estimate(*given), resident_blocks=1))
+    estimate = whole_run.estimate
+    monkeypatch.setattr(whole_run, "estimate", lambda *given: replace(estimate(*given), resident_blocks=1))
 
 
 @pytest.mark.parametrize("stage", ["ingest", "write"])
@@ -203,7 +203,7 @@ def test_ctrl_c_stops_the_cluster_and_frees_the_store_at_once(scene, undisturbed
         client.wait_until(scene.tripwire.held, "the sweep")
         client.popen.send_signal(signal.SIGINT)
         client.wait_until(
-            lambda: not any(observer.run(lambda: len(residence._residences)).values()), "workers let go"
+            lambda: not any(observer.run(lambda: len(worker_cache._caches)).values()), "workers let go"
         )
         scene.tripwire.release()
         assert client.popen.wait() == 1

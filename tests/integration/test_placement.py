@@ -17,7 +17,7 @@ import pytest
 from distributed import Client, LocalCluster, Security
 
 import micefleet
-from micefleet.pipeline import imputing
+from micefleet.pipeline import whole_run
 from micefleet.sampler.shard import Shard
 from tests import faults, services
 from tests.runs import assert_same_run, striped_table
@@ -92,8 +92,8 @@ def check(case, out, placement, client=None):
 
 
 def keep_in_memory(monkeypatch, blocks):
-    estimate = imputing.estimate
-    monkeypatch.setattr(imputing, "estimate", lambda *a: replace(estimate(*a), resident_blocks=blocks))
+    estimate = whole_run.estimate
+    monkeypatch.setattr(whole_run, "estimate", lambda *a: replace(estimate(*a), resident_blocks=blocks))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from distributed import Client
 from pandas.testing import assert_frame_equal
 
 import micefleet
-from micefleet.cluster import revisiting
+from micefleet.cluster import revisit
 from micefleet.cluster.local import local_cluster
 from micefleet.demo import clinic_table
 
@@ -31,9 +31,9 @@ def here():
 def test_on_workers_with_blocks_on_disk(client, here, tmp_path, monkeypatch, placement):
     expected = here.reconstruct(1, 2, "pain"), here.apply(NEW).complete(1)
     micefleet.impute(TABLE, tmp_path / "run", **SETTINGS)
-    estimate = revisiting.estimate
+    estimate = revisit.estimate
     monkeypatch.setattr(
-        revisiting,
+        revisit,
         "estimate",
         lambda *given: replace(estimate(*given), placement=placement, resident_blocks=1),
     )

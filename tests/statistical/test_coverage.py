@@ -9,7 +9,7 @@ import micefleet
 from benchmarks.validity.analysis import fit_all, summarise
 from benchmarks.validity.cells import CELLS, MCAR, M
 from benchmarks.validity.imputers import with_micefleet
-from micefleet.numerics.linalg import Factor
+from micefleet.numerics.linalg import Cholesky
 
 REPLICATES = 60
 LEAST_COVERAGE = 0.85
@@ -34,7 +34,7 @@ def test_intervals_cover_and_estimates_are_unbiased(name):
 
 @pytest.mark.parametrize("name", ["norm-mar", "polyreg-mar"])
 def test_coverage_fails_without_the_parameter_draw(name, monkeypatch):
-    monkeypatch.setattr(Factor, "deviate", lambda factor, rng: np.zeros(factor.size))
+    monkeypatch.setattr(Cholesky, "deviate", lambda factor, rng: np.zeros(factor.size))
     assert study(mostly_missing(name)).coverage.mean() < LEAST_COVERAGE
 
 

@@ -16,12 +16,12 @@ def run(options: Namespace) -> None:
         raise InputError("--until ends a range of dates; give its start with --date.")
     dates = calendar.backfill_dates(job, options.date, options.until) if options.until else None
 
-    from micefleet.orchestration import running
+    from micefleet.orchestration import backfill
 
     if dates:
-        running.backfill(job, dates, options.overwrite)
+        backfill.backfill(job, dates, options.overwrite)
     else:
-        running.run_once(job, options.date, options.overwrite)
+        backfill.run_once(job, options.date, options.overwrite)
 
 
 def serve(options: Namespace) -> None:
@@ -34,9 +34,9 @@ def serve(options: Namespace) -> None:
         if (variable := job.alerts.webhook_env) and not os.environ.get(variable, "").strip():
             raise InputError(f"Job {job.name!r} could not alert anyone: set {variable} to the webhook's URL.")
 
-    from micefleet.orchestration import serving
+    from micefleet.orchestration import schedules
 
-    serving.serve(jobs, (options.health_host, options.health_port) if options.health_port else None)
+    schedules.serve(jobs, (options.health_host, options.health_port) if options.health_port else None)
 
 
 def _prepared(path: str) -> Job:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import micefleet
 from micefleet.cli import display
-from micefleet.cli.choices import cluster_from
+from micefleet.cli.flags import cluster_from
 from micefleet.cluster import connect
 from micefleet.errors import InputError, QualityError
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from micefleet.cluster.placement import Hosts, PlacedBlocks
-from micefleet.cluster.residence import Job, Redealt, Residence, settle_in
-from micefleet.cluster.threads import ThreadHosts, machine_cores
+from micefleet.cluster.thread_workers import ThreadHosts, machine_cores
+from micefleet.cluster.worker_cache import Redealt, RunHandle, WorkerCache, open_cache
+from micefleet.diagnostics.convergence import Traces, traces
 from micefleet.errors import DamageError, StoreError
-from micefleet.inference.convergence import Traces, traces
 from micefleet.locations import Location
 from micefleet.methods import Record
-from micefleet.numerics.threads import numeric_environment
+from micefleet.numerics.blas import numeric_environment
 from micefleet.sampler.chain import Chain
 from micefleet.store.checkpoints import Checkpoint, discard_damaged, saved_sweeps
 
@@ -28,57 +28,57 @@ _LEAST_SECONDS = 5.0
 class ChainWork:
     """Safe to run again after any failure."""
 
-    job: Job
+    handle: RunHandle
     chain: int
     sweeps: int
     #: A finished store to take the chain from, if this store has none of it yet.
     origin: Location | None = None
 
     def __call__(self) -> Traces:
-        residence, worker = arrive(self.job)
-        with residence.occupied():
+        cache, worker = arrive(self.handle)
+        with cache.occupied():
             while True:
                 try:
-                    checkpoint = self._latest(residence)
+                    checkpoint = self._latest(cache)
                     record = checkpoint.record() if checkpoint else None
-                    if record and checkpoint == self._checkpoint(residence, self.sweeps):
-                        return traces(record["log"], residence.plan)
-                    self._advance(residence, worker, checkpoint, record)
+                    if record and checkpoint == self._checkpoint(cache, self.sweeps):
+                        return traces(record["log"], cache.plan)
+                    self._advance(cache, worker, checkpoint, record)
                 except Redealt:
                     continue
                 except DamageError as error:
-                    if not discard_damaged(self.job.store, error):
+                    if not discard_damaged(self.handle.store, error):
                         raise
 
-    def _checkpoint(self, residence: Residence, sweep: int) -> Checkpoint:
-        return Checkpoint(self.job.store, residence.geometry, self.chain, sweep)
+    def _checkpoint(self, cache: WorkerCache, sweep: int) -> Checkpoint:
+        return Checkpoint(self.handle.store, cache.geometry, self.chain, sweep)
 
-    def _latest(self, residence: Residence) -> Checkpoint | None:
-        for store in filter(None, [self.job.store, self.origin]):
+    def _latest(self, cache: WorkerCache) -> Checkpoint | None:
+        for store in filter(None, [self.handle.store, self.origin]):
             if (sweep := saved_sweeps(store, self.chain).get(self.chain)) is not None:
-                return Checkpoint(store, residence.geometry, self.chain, sweep)
+                return Checkpoint(store, cache.geometry, self.chain, sweep)
         return None
 
     def _advance(
-        self, residence: Residence, worker: Any, start: Checkpoint | None, record: Record | None
+        self, cache: WorkerCache, worker: Any, start: Checkpoint | None, record: Record | None
     ) -> None:
         """Sweep to the goal, or to a checkpoint at which the workers have changed."""
-        report: Callable[[int, int], None] = residence.on_sweep
+        report: Callable[[int, int], None] = cache.on_sweep
         if worker:
-            report = lambda *progress: worker.log_event(topic(self.job), progress)  # noqa: E731
-        blocks = PlacedBlocks(hosts_for(residence, worker), residence.geometry.blocks, self.chain)
+            report = lambda *progress: worker.log_event(topic(self.handle), progress)  # noqa: E731
+        blocks = PlacedBlocks(hosts_for(cache, worker), cache.geometry.blocks, self.chain)
         try:
             if start and start.sweep > self.sweeps:
                 raise StoreError(f"Chain {self.chain} of {start.store} is already past sweep {self.sweeps}.")
             blocks.open((start, record["parts"]) if start and record else None)
-            chain, due = Chain(residence.plan, self.chain, blocks, record), time.monotonic() + _LEAST_SECONDS
+            chain, due = Chain(cache.plan, self.chain, blocks, record), time.monotonic() + _LEAST_SECONDS
             while True:
                 if chain.sweeps < self.sweeps:
                     chain.sweep()
                     report(self.chain, chain.sweeps)
                 if chain.sweeps == self.sweeps or time.monotonic() >= due:
                     began = time.monotonic()
-                    record = self._save(residence, chain, blocks, record)
+                    record = self._save(cache, chain, blocks, record)
                     if chain.sweeps == self.sweeps or blocks.hosts.changed():
                         return
                     due = time.monotonic() + max(
@@ -87,8 +87,8 @@ class ChainWork:
         finally:
             blocks.close()
 
-    def _save(self, residence: Residence, chain: Chain, blocks: PlacedBlocks, last: Record | None) -> Record:
-        checkpoint = self._checkpoint(residence, chain.sweeps)
+    def _save(self, cache: WorkerCache, chain: Chain, blocks: PlacedBlocks, last: Record | None) -> Record:
+        checkpoint = self._checkpoint(cache, chain.sweeps)
         environments = last["environments"] if last else []
         if (environment := numeric_environment()) not in environments:
             environments.append(environment)
@@ -97,24 +97,24 @@ class ChainWork:
         return record
 
 
-def arrive(job: Job) -> tuple[Residence, Any]:
-    """The job's residence in this process, and the Dask worker that runs this task, if one does."""
+def arrive(handle: RunHandle) -> tuple[WorkerCache, Any]:
+    """The run's cache in this process, and the Dask worker that runs this task, if one does."""
     worker = _dask_worker()
-    return settle_in(job, worker.local_directory if worker else tempfile.gettempdir()), worker
+    return open_cache(handle, worker.local_directory if worker else tempfile.gettempdir()), worker
 
 
-def hosts_for(residence: Residence, worker: Any) -> Hosts:
-    if residence.job.footprint.placement == "whole":
-        return ThreadHosts(residence, 1)
+def hosts_for(cache: WorkerCache, worker: Any) -> Hosts:
+    if cache.handle.footprint.placement == "whole":
+        return ThreadHosts(cache, 1)
     if worker is None:
-        return ThreadHosts(residence, machine_cores())
+        return ThreadHosts(cache, machine_cores())
     from micefleet.cluster.peers import PeerHosts
 
-    return PeerHosts(worker, residence)
+    return PeerHosts(worker, cache)
 
 
-def topic(job: Job) -> str:
-    return f"micefleet-{job.token}"
+def topic(handle: RunHandle) -> str:
+    return f"micefleet-{handle.token}"
 
 
 def _dask_worker() -> Any:

@@ -18,15 +18,15 @@ from distributed import Client, KilledWorker, Worker, get_worker
 
 from micefleet.cluster.chains import topic
 from micefleet.cluster.local import local_cluster, silenced
-from micefleet.cluster.residence import STOPPING_SECONDS, BlocksLost, Job, Stopped, release
 from micefleet.cluster.scratch import make_room, trim_allocators
-from micefleet.cluster.threads import in_order, machine_memory
+from micefleet.cluster.thread_workers import in_order, machine_memory
+from micefleet.cluster.worker_cache import STOPPING_SECONDS, BlocksLost, RunHandle, Stopped, release
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import without_secrets
 from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
-from micefleet.store.layout import Identity
+from micefleet.store.layout import RunSpec
 from micefleet.tasks import Pending, Result
 from micefleet.version import __version__
 
@@ -167,17 +167,17 @@ class DaskWorkers:
 
     @contextmanager
     def hosting(
-        self, job: Job, known: tuple[Identity, Plan], on_sweep: Callable[[int, int], None]
+        self, handle: RunHandle, known: tuple[RunSpec, Plan], on_sweep: Callable[[int, int], None]
     ) -> Iterator[None]:
         with self._cluster_errors():
-            self.client.subscribe_topic(topic(job), lambda event: on_sweep(*event[1]))
+            self.client.subscribe_topic(topic(handle), lambda event: on_sweep(*event[1]))
         try:
             yield
         finally:
             submitted, self._submitted = self._submitted, []
-            self._stop(submitted, job.token)
+            self._stop(submitted, handle.token)
             if self.client.status == "running":
-                self.client.unsubscribe_topic(topic(job))
+                self.client.unsubscribe_topic(topic(handle))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed import Worker
 
-from micefleet.cluster.residence import BlocksLost, Residence, residence_of, settle_in
+from micefleet.cluster.worker_cache import BlocksLost, WorkerCache, cache_of, open_cache
 from micefleet.numerics.sums import merge_subtrees
 from micefleet.sampler.shard import even_ranges
 
@@ -32,10 +32,10 @@ def _threads(count: int) -> ThreadPoolExecutor:
 
 
 async def _serve(worker: Worker, share: Sequence[range], message: bytes) -> list[Any]:
-    job, attempt, request, arguments = pickle.loads(message)
+    handle, attempt, request, arguments = pickle.loads(message)
     if request == "open":
-        (await asyncio.to_thread(settle_in, job, worker.local_directory)).keep_only(share)
-    serve = residence_of(job, worker.local_directory).serve
+        (await asyncio.to_thread(open_cache, handle, worker.local_directory)).keep_only(share)
+    serve = cache_of(handle, worker.local_directory).serve
     if request == "close":
         return [entry for blocks in share for entry in serve(attempt, blocks, request)]
     threads = _threads(worker.state.nthreads)
@@ -81,25 +81,25 @@ def _listen(dask_worker: Worker) -> None:
 
 
 class PeerHosts:
-    def __init__(self, worker: Worker, residence: Residence) -> None:
-        self.worker, self.residence = worker, residence
+    def __init__(self, worker: Worker, cache: WorkerCache) -> None:
+        self.worker, self.cache = worker, cache
         self.members = self._wait(self._alive())
         self.addresses = sorted(self.members)
         #: Used on each worker.
-        self.threads = max(1, min(*self.members.values(), residence.geometry.blocks // len(self.members)))
+        self.threads = max(1, min(*self.members.values(), cache.geometry.blocks // len(self.members)))
         self._wait(self._introduce())
 
     def __len__(self) -> int:
         return len(self.addresses) * self.threads
 
     def resident_blocks(self) -> int:
-        return self.residence.job.footprint.resident_blocks // self.threads
+        return self.cache.handle.footprint.resident_blocks // self.threads
 
     def changed(self) -> bool:
         return self._wait(self._alive()) != self.members
 
     def call(self, attempt: str, ranges: Sequence[range], request: str, *arguments: Any) -> list[Any]:
-        message = pickle.dumps((self.residence.job, attempt, request, arguments))
+        message = pickle.dumps((self.cache.handle, attempt, request, arguments))
         shares = (ranges[first : first + self.threads] for first in range(0, len(ranges), self.threads))
         stops: list[Stop] = list(zip(self.addresses, shares, strict=False))
         if request == "close":
@@ -134,7 +134,7 @@ class PeerHosts:
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
-                self.residence.check()
+                self.cache.check()
                 if not set(self.addresses) <= set(await self._alive()):
                     raise BlocksLost
             return task.result()

@@ -19,7 +19,7 @@ class Hosts(Protocol):
         """How many blocks each may keep in memory."""
 
     def call(self, attempt: str, ranges: Sequence[range], request: str, *arguments: Any) -> list[Any]:
-        """`Residence.serve` on the first hosts, one for each range. Lists in the answers are joined."""
+        """`WorkerCache.serve` on the first hosts, one for each range. Lists in the answers are joined."""
 
     def changed(self) -> bool:
         """Whether hosts have come or gone since these were chosen."""

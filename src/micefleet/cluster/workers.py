@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Protocol
 
-from micefleet.cluster.residence import Job
-from micefleet.cluster.threads import ThreadWorkers, machine_cores
+from micefleet.cluster.thread_workers import ThreadWorkers, machine_cores
+from micefleet.cluster.worker_cache import RunHandle
 from micefleet.errors import InputError
-from micefleet.numerics.threads import single_threaded_blas
+from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
-from micefleet.store.layout import Identity
+from micefleet.store.layout import RunSpec
 from micefleet.tasks import Pending, Result
 
 
@@ -33,7 +33,7 @@ class Workers(Protocol):
         """Whether work failed only because a worker went away."""
 
     def hosting(
-        self, job: Job, known: tuple[Identity, Plan], on_sweep: Callable[[int, int], None]
+        self, handle: RunHandle, known: tuple[RunSpec, Plan], on_sweep: Callable[[int, int], None]
     ) -> AbstractContextManager[None]:
         """While chains run. Leaving it stops them, and frees their memory and disk."""
 

@@ -10,7 +10,7 @@ from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Trai
 from micefleet.methods.likelihood import LikelihoodMethod, response
 from micefleet.methods.sample import fall_back
 from micefleet.numerics import families
-from micefleet.numerics.linalg import Factor
+from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matrix import Matrix
 
 #: Past this many parameters a multinomial model costs too much.
@@ -145,7 +145,7 @@ class OrdinalMethod(LevelMethod):
         """Where each level gives way to the next, on the scale of x'beta. Linear along the first axis."""
         return extras
 
-    def deviate(self, draw: Draw, factor: Factor, rng: np.random.Generator) -> np.ndarray:
+    def deviate(self, draw: Draw, factor: Cholesky, rng: np.random.Generator) -> np.ndarray:
         """Between separated levels the likelihood is flat, so the doubt about a level's width is capped."""
         deviation, extras = factor.deviate(rng), self.family(draw).extras
         contrasts = np.diff(self.boundaries(np.eye(extras, factor.size, factor.size - extras)), axis=0)
@@ -204,7 +204,7 @@ class ProportionalOdds(OrdinalMethod):
         gram, moments, noise = training.total(
             partial(_residual_sums, self, draw), min(1, _MISFIT_ROWS / draw.rows)
         )
-        factor = Factor.of(gram)
+        factor = Cholesky.of(gram)
         explained = np.array([moment @ factor.solve(moment) for moment in moments])
         freedom = len(factor.active)
         by_chance = noise / gram[0, 0] * (freedom + 4 * (2 * freedom) ** 0.5)

@@ -9,7 +9,7 @@ import numpy as np
 from micefleet.design.fields import Design
 from micefleet.methods.base import Cases, Draw, Method, Record, Target, Training, held_event
 from micefleet.numerics.families import Family
-from micefleet.numerics.linalg import Factor
+from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.newton import Optimum, Sums, likelihood_sums, maximise
 
@@ -69,7 +69,7 @@ class LikelihoodMethod(Method):
         draw.drawn = self.displaced(draw, deviation, margin)
         return deviation
 
-    def deviate(self, draw: Draw, factor: Factor, rng: np.random.Generator) -> np.ndarray:
+    def deviate(self, draw: Draw, factor: Cholesky, rng: np.random.Generator) -> np.ndarray:
         return factor.deviate(rng)
 
     def displaced(self, draw: Draw, deviation: np.ndarray, margin: np.ndarray) -> np.ndarray:
@@ -154,4 +154,4 @@ class LikelihoodMethod(Method):
 
 
 def _restored(saved: Record) -> Optimum:
-    return Optimum(**{**saved, "factor": Factor(**saved["factor"])})
+    return Optimum(**{**saved, "factor": Cholesky(**saved["factor"])})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from micefleet.numerics.linalg import Factor, varying
+from micefleet.numerics.linalg import Cholesky, varying
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class LinearFit:
     coefficients: np.ndarray
     residual_squares: float
     df: float
-    factor: Factor
+    factor: Cholesky
     #: Ridge penalty on the slopes; 0 for plain least squares.
     penalty: float = 0.0
 
@@ -35,7 +35,7 @@ def least_squares(cross: np.ndarray, penalty: float = 0.0) -> LinearFit:
         allowed = varying(gram)
         allowed[0] = True
         gram = gram + np.diag(np.r_[0.0, np.full(len(gram) - 1, penalty)])
-    factor = Factor.of(gram, allowed)
+    factor = Cholesky.of(gram, allowed)
     coefficients = factor.solve(moments)
     residual_squares = max(float(cross[-1, -1] - coefficients @ moments), 0.0)
     df = float(cross[0, 0]) - (1 if penalty else len(factor.active))

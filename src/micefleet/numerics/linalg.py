@@ -10,7 +10,7 @@ DEPENDENT = 1e-10
 
 
 @dataclass(frozen=True)
-class Factor:
+class Cholesky:
     """Factor of an information matrix, over the parameters that it identifies."""
 
     size: int
@@ -23,7 +23,7 @@ class Factor:
     @classmethod
     def of(
         cls, matrix: np.ndarray, allowed: np.ndarray | None = None, dependent: float = DEPENDENT
-    ) -> "Factor":
+    ) -> "Cholesky":
         """Among dependent parameters the first, usually the intercept, is always kept."""
         diagonal = matrix.diagonal()
         active = np.flatnonzero(diagonal > 0 if allowed is None else allowed & (diagonal > 0))

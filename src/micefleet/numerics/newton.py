@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from micefleet.numerics.families import Family
-from micefleet.numerics.linalg import DEPENDENT, Factor, varying
+from micefleet.numerics.linalg import DEPENDENT, Cholesky, varying
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.sums import add
 
@@ -64,7 +64,7 @@ def _tile_sums(
 class Optimum:
     parameters: np.ndarray
     #: Of the Hessian, prior included, at `anchor`. Parameters that it does not identify are zero.
-    factor: Factor
+    factor: Cholesky
     anchor: np.ndarray
     #: At `anchor`, without the prior.
     loglik: float
@@ -126,7 +126,7 @@ def maximise(
             if best and not objective >= best_objective - 1e-7 * abs(best_objective):
                 parameters = (parameters + best.anchor) / 2
                 continue
-            factor = Factor.of(sums.hessian + np.diag(precision), allowed)
+            factor = Cholesky.of(sums.hessian + np.diag(precision), allowed)
             best = known = Optimum(parameters, factor, parameters, sums.loglik)
             best_objective, contraction = objective, 1.0
 
@@ -169,6 +169,8 @@ def _estimable(family: Family, hessian: np.ndarray, hold_dependent: bool, depend
     width = (len(hessian) - family.extras) // family.scores
     gram = sum(hessian[at : at + width, at : at + width] for at in range(0, family.scores * width, width))
     assert isinstance(gram, np.ndarray)
-    columns = Factor.of(gram, dependent=dependent).identified if hold_dependent else varying(gram, dependent)
+    columns = (
+        Cholesky.of(gram, dependent=dependent).identified if hold_dependent else varying(gram, dependent)
+    )
     columns[0] = family.has_intercept
     return np.concatenate([np.tile(columns, family.scores), np.ones(family.extras, bool)])

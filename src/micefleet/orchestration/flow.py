@@ -16,11 +16,11 @@ from prefect_dask.task_runners import PrefectDaskFuture
 
 from micefleet.cluster import Workers, connect
 from micefleet.cluster.chains import ChainWork
-from micefleet.cluster.threads import machine_cores
+from micefleet.cluster.thread_workers import machine_cores
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.orchestration import alerts, artifacts, calendar, checks
 from micefleet.orchestration.night import Night, require_runnable
-from micefleet.pipeline.advancing import SubmitChain
+from micefleet.pipeline.fleet import SubmitChain
 from micefleet.run import Run
 from micefleet.settings import Cluster
 from micefleet.settings.environment import with_environment

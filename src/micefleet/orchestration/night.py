@@ -18,13 +18,13 @@ from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.locations import Location
 from micefleet.orchestration import checks
 from micefleet.orchestration.ledger import Entry, Ledger, find_json, put_json, turn
-from micefleet.pipeline.advancing import SubmitChain
+from micefleet.pipeline.fleet import SubmitChain
 from micefleet.records import to_records
 from micefleet.run import Run
 from micefleet.run.stored import StoredRun
 from micefleet.schema import Schema
 from micefleet.settings.job import Job, for_date
-from micefleet.store.layout import MANIFEST, Identity, find_manifest
+from micefleet.store.layout import MANIFEST, RunSpec, find_manifest
 from micefleet.store.lease import Lease
 from micefleet.tasks import Progress
 
@@ -127,7 +127,7 @@ class Night:
 
     def _fitted_run(self) -> Location:
         """Where this night's models are. A night that has begun keeps to its choice."""
-        if not self.overwrite and (begun := Identity.find(self.out)):
+        if not self.overwrite and (begun := RunSpec.find(self.out)):
             if not begun.models:
                 return self.out
             if manifest := find_manifest(self.out):

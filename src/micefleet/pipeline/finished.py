@@ -3,13 +3,13 @@
 from typing import Any, Protocol
 
 from micefleet.locations import Location
-from micefleet.store.layout import Identity, Prepared
+from micefleet.store.layout import Prepared, RunSpec
 
 
 class Finished(Protocol):
     store: Location
     manifest: dict[str, Any]
-    identity: Identity
+    spec: RunSpec
     prepared: Prepared
     m: int
     sweeps: int

@@ -11,13 +11,13 @@ import xxhash
 
 from micefleet.cluster import Workers
 from micefleet.cluster.placement import PlacedBlocks
-from micefleet.cluster.residence import make_plan
-from micefleet.cluster.revisiting import revisit
+from micefleet.cluster.revisit import revisit
+from micefleet.cluster.worker_cache import make_plan
 from micefleet.errors import DamageError, InputError, StoreError
 from micefleet.locations import Location
 from micefleet.methods import Record
+from micefleet.numerics.blas import single_threaded_blas
 from micefleet.numerics.sums import add
-from micefleet.numerics.threads import single_threaded_blas
 from micefleet.pipeline.finished import Finished
 from micefleet.planning.planner import Planner
 from micefleet.planning.survey import Findings, Survey
@@ -25,9 +25,9 @@ from micefleet.sampler.chain import Chain
 from micefleet.sampler.frozen import freeze
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Fill, Shard
-from micefleet.store.layout import Identity, Prepared
+from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.observed import ObservedCells, read_carried
-from micefleet.store.records import load_record, overlapped, save_record
+from micefleet.store.sealed import load_record, overlapped, save_record
 from micefleet.tables.identities import id_texts
 from micefleet.version import __version__
 
@@ -42,7 +42,7 @@ class Models:
 
     #: Where the run is.
     url: str
-    identity: Identity
+    spec: RunSpec
     prepared: Prepared
     digest: str
     findings: Findings
@@ -55,7 +55,7 @@ class Models:
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(self.identity, self.prepared, self.findings)
+        return make_plan(self.spec, self.prepared, self.findings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.saved:
@@ -71,17 +71,15 @@ def _key(digest: str, part: int | str) -> str:
 def _on_worker(url: str, digest: str, m: int) -> Models:
     store = Location(url)
     shared, *chains = (load_record(store, _key(digest, part)) for part in ("shared", *range(m)))
-    return Models(
-        url, Identity.load(store), Prepared.load(store), digest, **shared, chains=chains, saved=True
-    )
+    return Models(url, RunSpec.load(store), Prepared.load(store), digest, **shared, chains=chains, saved=True)
 
 
 def models_of(run: Finished, workers: Workers) -> Models:
     """Load the run's models, or else fit them and save them if the store allows."""
     run.require_chains()
-    store, identity = run.store, run.identity
-    columns = [(each.name, each.dtype, each.levels) for each in identity.schema.columns]
-    defining = [__version__, columns, run.prepared.fingerprint, identity.settings.defining(), run.sweeps]
+    store, spec = run.store, run.spec
+    columns = [(each.name, each.dtype, each.levels) for each in spec.schema.columns]
+    defining = [__version__, columns, run.prepared.fingerprint, spec.settings.defining(), run.sweeps]
     digest = xxhash.xxh3_64_hexdigest(json.dumps(defining).encode())
     writable = not store.memory
 
@@ -104,11 +102,11 @@ def models_of(run: Finished, workers: Workers) -> Models:
     shared = find("shared") or keep(
         "shared", {"findings": _findings(run, workers), "id_column": _id_column(run)}
     )
-    models = Models(store.url, identity, run.prepared, digest, **shared)
+    models = Models(store.url, spec, run.prepared, digest, **shared)
     chains = dict(enumerate(overlapped(store, find, range(run.m))))
     if missing := [chain for chain, record in chains.items() if record is None]:
         task = partial(_freeze, run.sweeps + 1)
-        fitted = revisit(store, identity, models.plan, workers, missing, task, run.sweeps, models.findings)
+        fitted = revisit(store, spec, models.plan, workers, missing, task, run.sweeps, models.findings)
         for chain, record in zip(missing, fitted, strict=True):
             chains[chain] = keep(chain, record)
     models.chains, models.saved = list(chains.values()), writable
@@ -124,9 +122,9 @@ def _donations(fill: Fill, group: range, shard: Shard) -> list[Any]:
 
 
 def _findings(run: Finished, workers: Workers) -> Findings:
-    identity, total = run.identity, None
-    survey = Planner(identity.schema, run.prepared.margins, identity.settings, every_column=True).survey()
-    cells = ObservedCells(run.store, identity.schema, identity.geometry)
+    spec, total = run.spec, None
+    survey = Planner(spec.schema, run.prepared.margins, spec.settings, every_column=True).survey()
+    cells = ObservedCells(run.store, spec.schema, spec.geometry)
     for sums in workers.map(partial(_survey, survey, cells), range(cells.geometry.stripes * survey.needed)):
         total = add(total, sums)
     return survey.conclude(total) if total else {}
@@ -139,7 +137,7 @@ def _survey(survey: Survey, cells: ObservedCells, number: int) -> tuple[Any, ...
 
 def _id_column(run: Finished) -> str | None:
     """The carried column that best tells rows apart."""
-    columns = [column for column in run.identity.schema.columns if not column.modelled]
+    columns = [column for column in run.spec.schema.columns if not column.modelled]
     if not columns:
         return None
     carried, merits = read_carried(run.store, 0), {}

@@ -8,7 +8,7 @@ from micefleet.design.expressions import Expression, level_code
 from micefleet.errors import InputError
 from micefleet.methods import method_named
 from micefleet.methods.levels import MOST_PARAMETERS, LevelMethod
-from micefleet.planning.encoding import MOST_INDICATORS, has_many_levels
+from micefleet.planning.encoder import MOST_INDICATORS, has_many_levels
 from micefleet.sampler.plan import Rule
 from micefleet.schema import Column, Kind, Margin, Schema
 from micefleet.settings import ColumnSettings, Settings

@@ -7,7 +7,7 @@ import numpy as np
 
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
-from micefleet.planning.encoding import expected_design
+from micefleet.planning.encoder import expected_design
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 

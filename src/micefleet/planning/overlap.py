@@ -14,7 +14,7 @@ import numpy as np
 
 from micefleet.design.expressions import Expression
 from micefleet.design.fields import Field, Values, number_field
-from micefleet.planning.encoding import Encoder
+from micefleet.planning.encoder import Encoder
 
 # Where a sweep keeps less than this, ten leave little, and the traces show any rest.
 _SLOW = 0.7

@@ -11,7 +11,7 @@ from micefleet.limits import MAX_DESIGN_WIDTH
 from micefleet.methods import Target, method_named
 from micefleet.planning.choices import bind_fit_where, bind_rules, choose_method, named_method
 from micefleet.planning.dependencies import Dependencies
-from micefleet.planning.encoding import Encoder
+from micefleet.planning.encoder import Encoder
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.survey import Findings, Survey
 from micefleet.sampler.plan import Plan, Rule, SlowPair, Step

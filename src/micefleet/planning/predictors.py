@@ -7,7 +7,7 @@ from micefleet.design.terms import Term, code_terms
 from micefleet.errors import InputError
 from micefleet.grammar import Product, parse_formula, parse_predictor
 from micefleet.planning.dependencies import Dependencies
-from micefleet.planning.encoding import Encoder
+from micefleet.planning.encoder import Encoder
 from micefleet.planning.survey import Findings, level_means_field
 from micefleet.settings import Settings
 

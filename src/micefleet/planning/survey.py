@@ -9,7 +9,7 @@ import numpy as np
 from micefleet.design.expressions import Expression
 from micefleet.design.fields import Field, Indicators, LevelMeans, Values, fold_of, number_field
 from micefleet.errors import InputError
-from micefleet.planning.encoding import Encoder, has_many_levels
+from micefleet.planning.encoder import Encoder, has_many_levels
 from micefleet.planning.overlap import Overlaps
 
 #: Designs wider than this select their predictors, and keep each model within it.

@@ -5,8 +5,8 @@ from typing import Any
 
 import jinja2
 
-from micefleet.inference.evidence import FEWEST_SHOWN, Evidence
-from micefleet.inference.findings import Diagnostics
+from micefleet.diagnostics.evidence import FEWEST_SHOWN, Evidence
+from micefleet.diagnostics.findings import Diagnostics
 from micefleet.report import charts, sections
 from micefleet.version import __version__
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.inference.convergence import Vectors, judged_sweeps
-from micefleet.inference.evidence import FEWEST_SHOWN, Evidence
+from micefleet.diagnostics.convergence import Vectors, judged_sweeps
+from micefleet.diagnostics.evidence import FEWEST_SHOWN, Evidence
 from micefleet.methods import Record, method_named
 from micefleet.report import charts
 from micefleet.report.charts import Chart

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from micefleet import pipeline
 from micefleet.cluster import connect
-from micefleet.cluster.threads import ThreadWorkers
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.locations import Location
 from micefleet.pipeline.models import Models
 from micefleet.run.stored import StoredRun
 from micefleet.schema import Schema
 from micefleet.settings import Cluster, validate
-from micefleet.settings.reading import Reading
+from micefleet.settings.read_options import Reading
 from micefleet.tasks import Progress
 
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from micefleet.errors import InputError
 from micefleet.locations import Location
-from micefleet.numerics.threads import single_threaded_blas
+from micefleet.numerics.blas import single_threaded_blas
 from micefleet.run.stored import StoredRun
 
 if TYPE_CHECKING:
-    from micefleet.inference.evidence import Evidence
-    from micefleet.inference.findings import Diagnostics
+    from micefleet.diagnostics.evidence import Evidence
+    from micefleet.diagnostics.findings import Diagnostics
 
 
 class Diagnosing:
@@ -49,17 +49,17 @@ class Diagnosing:
     def _repr_html_(self) -> str:
         from micefleet.report import render_summary
 
-        return render_summary(self.summary(), None if self._stored.identity.models else self._diagnostics)
+        return render_summary(self.summary(), None if self._stored.spec.models else self._diagnostics)
 
     @cached_property
     def _evidence(self) -> "Evidence":
-        from micefleet.run.sampling import gather
+        from micefleet.run.evidence_reader import gather
 
         return gather(self._stored)
 
     @cached_property
     def _diagnostics(self) -> "Diagnostics":
-        from micefleet.inference.findings import diagnose
+        from micefleet.diagnostics.findings import diagnose
 
         with single_threaded_blas():
             return diagnose(self._evidence)

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from micefleet import tables
 from micefleet.errors import InputError
-from micefleet.pipeline import replaying
-from micefleet.pipeline.replaying import Rows, Verification
+from micefleet.pipeline import replay
+from micefleet.pipeline.replay import ReplayedRows, Verification
 from micefleet.run.stored import StoredRun
 from micefleet.schema import Schema, Stripe
 from micefleet.tables import arrays
@@ -37,7 +37,7 @@ class Replaying:
         stored.require_chains()
         chains = range(stored.m) if chain is None else [stored.chain_number(chain)]
         with stored.workers() as workers:
-            return replaying.verify(stored, stored.plan, chains, workers)
+            return replay.verify(stored, stored.plan, chains, workers)
 
     def reconstruct(self, chain: int, sweep: int, column: str, rows: range | None = None) -> "pd.DataFrame":
         """What one update of the audit log saw and did, found by replaying the chain up to it.
@@ -57,7 +57,7 @@ class Replaying:
         """
         stored, name = self._stored, str(column)
         stored.require_chains()
-        schema, chain = stored.identity.schema, stored.chain_number(chain)
+        schema, chain = stored.spec.schema, stored.chain_number(chain)
         if schema[name].name not in stored.plan.steps:
             raise InputError(
                 f"Column {name!r} is complete, derived or carried, so it has no updates; see the audit log."
@@ -68,11 +68,11 @@ class Replaying:
         if not isinstance(wanted, range) or wanted.step < 0:
             raise InputError("rows must be a rising range of input rows, such as range(1000, 2000).")
         with stored.workers() as workers:
-            found = replaying.reconstruct(stored, stored.plan, chain, int(sweep), name, wanted, workers)
+            found = replay.reconstruct(stored, stored.plan, chain, int(sweep), name, wanted, workers)
         return _frame(schema, found)
 
 
-def _frame(schema: Schema, found: list[Rows]) -> "pd.DataFrame":
+def _frame(schema: Schema, found: list[ReplayedRows]) -> "pd.DataFrame":
     places = np.concatenate([each.places for each in found])
     working = {name: np.concatenate([each.values[name] for each in found]) for name in found[0].values}
     stripe = Stripe(

@@ -7,12 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from micefleet import tables
-from micefleet.cluster.threads import ThreadWorkers
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.design.terms import Term
 from micefleet.errors import counted
-from micefleet.inference.analyses import Analyses
 from micefleet.locations import Location
 from micefleet.planning.congeniality import ignores
+from micefleet.pooling.analyses import Analyses
 from micefleet.run.applying import Applying
 from micefleet.run.diagnosing import Diagnosing
 from micefleet.run.replaying import Replaying
@@ -43,7 +43,7 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
 
     @property
     def schema(self) -> Schema:
-        return self._stored.identity.schema
+        return self._stored.spec.schema
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
 
         Sweeps count from 1. With `start`, the draws of starting values are included as sweep 0.
         """
-        from micefleet.run.audit import audit_frame
+        from micefleet.run.audit_frame import audit_frame
 
         return audit_frame(self._stored, chain, sweep, column, start)
 
@@ -113,7 +113,7 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
         """A few lines on what was filled, and on every column that still has gaps, and why."""
         manifest, lines, filled = self.manifest, [], 0
         for each in manifest["columns"]:
-            name, given = each["column"], self._stored.identity.settings.column(each["column"])
+            name, given = each["column"], self._stored.spec.settings.column(each["column"])
             left = manifest["gaps_left"].get(name, 0) if each["method"] else each["missing"]
             filled += each["missing"] - left
             if left:

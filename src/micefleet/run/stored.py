@@ -6,26 +6,26 @@ from functools import cached_property
 from typing import Any
 
 from micefleet.cluster import Workers, connect
-from micefleet.cluster.residence import make_plan
-from micefleet.cluster.threads import ThreadWorkers
+from micefleet.cluster.thread_workers import ThreadWorkers
+from micefleet.cluster.worker_cache import make_plan
 from micefleet.errors import InputError
 from micefleet.locations import Location
 from micefleet.methods import Record
-from micefleet.numerics.threads import single_threaded_blas
-from micefleet.pipeline.finishing import completed_tables
+from micefleet.numerics.blas import single_threaded_blas
+from micefleet.pipeline.publication import completed_tables
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
 from micefleet.store.audit import read_audit
 from micefleet.store.checkpoints import Checkpoint
 from micefleet.store.completed import CompletedTables
-from micefleet.store.layout import Identity, Prepared, find_manifest
+from micefleet.store.layout import Prepared, RunSpec, find_manifest
 
 
 class StoredRun:
     def __init__(self, store: Location, client: Any = None) -> None:
         manifest = find_manifest(store)
         if manifest is None:
-            if Identity.find(store):
+            if RunSpec.find(store):
                 raise InputError(
                     f"The run at {store} is unfinished; run the same command again to resume it."
                 )
@@ -34,15 +34,15 @@ class StoredRun:
         self.m: int = manifest["m"]
         self.sweeps: int = manifest["sweeps"]
         # Read now, so that they belong to the same run as the manifest.
-        self.identity, self.prepared = Identity.load(store), Prepared.load(store)
+        self.spec, self.prepared = RunSpec.load(store), Prepared.load(store)
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(self.identity, self.prepared)
+        return make_plan(self.spec, self.prepared)
 
     @cached_property
     def tables(self) -> CompletedTables:
-        return completed_tables(self.store, self.identity, self.prepared, self.m)
+        return completed_tables(self.store, self.spec, self.prepared, self.m)
 
     def chain_number(self, chain: int) -> int:
         if chain not in range(self.m):
@@ -52,7 +52,7 @@ class StoredRun:
         return int(chain)
 
     def require_chains(self) -> None:
-        if self.identity.models:
+        if self.spec.models:
             raise InputError(
                 f"{self.store} holds new rows, so it has no chains, audit log or models of its own; "
                 f"ask the run that filled them, at {self.manifest['applied']['run']}."
@@ -65,7 +65,7 @@ class StoredRun:
     def checkpoint(self, chain: int) -> Checkpoint:
         """A chain's state after its last sweep."""
         self.require_chains()
-        return Checkpoint(self.store, self.identity.geometry, self.chain_number(chain), self.sweeps)
+        return Checkpoint(self.store, self.spec.geometry, self.chain_number(chain), self.sweeps)
 
     @contextmanager
     def workers(self) -> Iterator[Workers]:

@@ -93,10 +93,10 @@ class Chain:
                 outcome = None
         draw = self._draw(step, f"column {step.name}", rng, not (sweep or repeat), compatible)
         if step.guards and step.target.column.categorical and not method_named(draw.method).uses_donors:
-            self._weigh_silence(step, draw)
+            self._reweight_unanswered(step, draw)
         return Fill(step.name, draw, derive_key(*identity), outcome, compatible)
 
-    def _weigh_silence(self, step: Step, draw: Draw) -> None:
+    def _reweight_unanswered(self, step: Step, draw: Draw) -> None:
         """An observed answer reveals that its gate was open, so the rows with none are more often closed.
 
         Weigh each level, in those rows, by the share of its expected rows that were not revealed.

@@ -13,7 +13,7 @@ from micefleet.numerics.noise import derive_key
 from micefleet.sampler.block import Block, Memory, Observed
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan, Step
-from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, settle
+from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, fill_determined
 from micefleet.sampler.start import start_phases
 
 #: For a row with one gap, with several that are loosely tied, with several closely tied, and with near twins.
@@ -124,7 +124,7 @@ class FrozenChain:
         return imputed
 
     def _sweep(self, block: Block, sweeps: int) -> None:
-        settle(block)
+        fill_determined(block)
         block.encode()
         # A lone gap is drawn from observed values only, so it needs no start.
         starts = [models for models, repeats in self.saved["starts"] for _ in range(repeats)] * (sweeps > 1)

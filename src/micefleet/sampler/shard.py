@@ -15,7 +15,7 @@ from micefleet.numerics.noise import derive_key
 from micefleet.numerics.sums import Subtree, merge_subtrees
 from micefleet.sampler import rules
 from micefleet.sampler.block import Block, Current
-from micefleet.sampler.drawing import Drawing
+from micefleet.sampler.draws import Drawing
 from micefleet.sampler.plan import Plan, Step
 
 #: Donors come from the shortest run of blocks expected to hold this many.
@@ -193,7 +193,7 @@ def save(names: Sequence[str], current: Current) -> None:
             current.block.imputed[name][places] = current[name][empty]
 
 
-def settle(block: Block) -> None:
+def fill_determined(block: Block) -> None:
     """Before the start, fill the derived and gated cells that the observed values already decide."""
     names = [name for name, rule in block.plan.rules.items() if rule.derive or rule.gate]
     current = Current(block)

@@ -1,6 +1,6 @@
 """One validated model for keyword arguments, flags and `job.yaml`."""
 
-from micefleet.settings.base import Model, validate
 from micefleet.settings.imputation import Analysis, Cluster, ColumnSettings, Settings
+from micefleet.settings.strict import StrictModel, validate
 
-__all__ = ["Analysis", "Cluster", "ColumnSettings", "Model", "Settings", "validate"]
+__all__ = ["Analysis", "Cluster", "ColumnSettings", "Settings", "StrictModel", "validate"]

@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_val
 from micefleet import grammar
 from micefleet.limits import MAX_COLUMNS, MAX_IMPUTATIONS, MAX_LEVELS, MAX_SWEEPS
 from micefleet.schema import Kind, Label
-from micefleet.settings.base import Model
-from micefleet.settings.reading import Reading
+from micefleet.settings.read_options import Reading
+from micefleet.settings.strict import StrictModel
 
 
 def _plain(value: Any) -> Any:
@@ -53,7 +53,7 @@ Bound = Annotated[
 ]
 
 
-class ColumnSettings(Model):
+class ColumnSettings(StrictModel):
     """Overrides for one column."""
 
     kind: Kind | None = None
@@ -98,14 +98,14 @@ class ColumnSettings(Model):
         return bounds
 
 
-class Analysis(Model):
+class Analysis(StrictModel):
     """The model that imputations must be compatible with."""
 
     formula: FormulaText
     family: Literal["gaussian", "binomial"] = "gaussian"
 
 
-class Cluster(Model):
+class Cluster(StrictModel):
     """Where the work runs. None of this changes a result."""
 
     scheduler: str | None = None
@@ -118,7 +118,7 @@ class Cluster(Model):
     """Whether a chain holds the whole table on one worker, or spreads it over all."""
 
 
-class Settings(Model):
+class Settings(StrictModel):
     m: Annotated[int, BeforeValidator(_plain), Field(ge=1, le=MAX_IMPUTATIONS, strict=True)] = 5
     """The number of completed tables."""
     sweeps: Annotated[int, Field(ge=1, le=MAX_SWEEPS)] | Literal["auto"] = "auto"

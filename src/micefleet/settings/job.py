@@ -12,9 +12,9 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from micefleet.errors import suggestion
 from micefleet.limits import MAX_COLUMNS
-from micefleet.settings.base import Model, validate
 from micefleet.settings.imputation import FormulaText, Name, Settings
 from micefleet.settings.job_file import read_yaml
+from micefleet.settings.strict import StrictModel, validate
 
 DATE_FIELD = re.compile(r"\{date(?::((?:%[YymdjGV]|[^{}%])+))?\}")
 #: Lower case and dashes, which Prefect's artifact keys and Kubernetes names both accept.
@@ -51,7 +51,7 @@ ColumnType = Literal["number", "text", "boolean", "datetime", "other", "any"]
 Family = Literal["gaussian", "binomial", "poisson", "ordinal", "multinomial"]
 
 
-class Schedule(Model):
+class Schedule(StrictModel):
     """When `micefleet serve` runs the job."""
 
     cron: str
@@ -83,7 +83,7 @@ class Schedule(Model):
         return name
 
 
-class Wait(Model):
+class Wait(StrictModel):
     """A file whose arrival says that the input is whole."""
 
     marker: Template = "_SUCCESS"
@@ -94,7 +94,7 @@ class Wait(Model):
     """How often to look."""
 
 
-class Contract(Model):
+class Contract(StrictModel):
     """What the input must look like. Values outside a column's declared `levels` are always refused."""
 
     columns: Annotated[dict[Name, ColumnType], Field(max_length=MAX_COLUMNS)] = Field(default_factory=dict)
@@ -105,7 +105,7 @@ class Contract(Model):
     """The fewest rows to accept."""
 
 
-class Pooled(Model):
+class Pooled(StrictModel):
     """An analysis to fit on every completed table and pool."""
 
     formula: FormulaText
@@ -118,7 +118,7 @@ class Pooled(Model):
     """Whether to report odds ratios or rate ratios."""
 
 
-class _Gate(Model):
+class _Gate(StrictModel):
     action: Action = "warn"
     """Whether a breach stops publication, only alerts, or is ignored."""
 
@@ -148,7 +148,7 @@ class MissingRateJump(_Gate):
     """How many of the latest published nights to compare with."""
 
 
-class Checks(Model):
+class Checks(StrictModel):
     """Quality gates between a finished run and its publication."""
 
     convergence: Action | None = None
@@ -159,7 +159,7 @@ class Checks(Model):
     missing_rate_jump: MissingRateJump = Field(default_factory=MissingRateJump)
 
 
-class Export(Model):
+class Export(StrictModel):
     """A copy of the completed tables, partitioned by imputation."""
 
     to: Template
@@ -168,7 +168,7 @@ class Export(Model):
     """The kind of file."""
 
 
-class Alerts(Model):
+class Alerts(StrictModel):
     """Who hears of a night that failed, or that was published with warnings."""
 
     webhook_env: str | None = None
@@ -184,7 +184,7 @@ class Alerts(Model):
         return name
 
 
-class Retries(Model):
+class Retries(StrictModel):
     """How often to try again after a fault that is not the input's. Each try resumes the last."""
 
     times: Annotated[int, Field(ge=0, le=100)] = 2

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from micefleet.locations import Location
-from micefleet.store.records import damaged, fetch
+from micefleet.store.sealed import damaged, fetch
 
 TEXT = "str"
 _CRC_BYTES = 4

@@ -17,7 +17,7 @@ from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.sampler.block import Block
-from micefleet.store.records import damaged, fetch, load_record, overlapped, save_record, seal, unseal
+from micefleet.store.sealed import damaged, fetch, load_record, overlapped, save_record, seal, unseal
 
 #: The first block of a part, and the block after its last.
 Part = tuple[int, int]

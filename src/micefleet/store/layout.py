@@ -12,7 +12,7 @@ from micefleet.locations import Location
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings, validate
 from micefleet.store import lease
-from micefleet.store.records import damaged, load_record, save_record
+from micefleet.store.sealed import damaged, load_record, save_record
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -29,7 +29,7 @@ _OURS = re.compile(
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunSpec:
     """What a store is a run of. Written first."""
 
     schema: Schema
@@ -55,7 +55,7 @@ class Identity:
         store.put(_IDENTITY, json.dumps(fields).encode())
 
     @classmethod
-    def find(cls, store: Location) -> "Identity | None":
+    def find(cls, store: Location) -> "RunSpec | None":
         if (saved := _find_json(store, _IDENTITY)) is None:
             return None
         schema, geometry = Schema.from_json(saved["schema"]), Geometry(**saved["geometry"])
@@ -63,10 +63,10 @@ class Identity:
         return cls(schema, geometry, settings, saved["source"], saved["stamp"], saved.get("models"))
 
     @classmethod
-    def load(cls, store: Location) -> "Identity":
-        if (identity := cls.find(store)) is None:
+    def load(cls, store: Location) -> "RunSpec":
+        if (spec := cls.find(store)) is None:
             raise damaged(store, _IDENTITY, "is missing")
-        return identity
+        return spec
 
 
 @dataclass(frozen=True)

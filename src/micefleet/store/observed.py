@@ -22,7 +22,7 @@ from micefleet.locations import Location
 from micefleet.sampler.block import Memory, Observed, Space
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column, Schema, Stripe
-from micefleet.store.records import damaged, fetch, overlapped, seal, unseal
+from micefleet.store.sealed import damaged, fetch, overlapped, seal, unseal
 
 _LOADING_BYTES = 48 << 20
 # Smaller pieces hold too few rows with like gaps to gain from grouping.

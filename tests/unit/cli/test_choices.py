@@ -1,7 +1,7 @@
 import pytest
 
 from micefleet.cli.arguments import build_parser
-from micefleet.cli.choices import settings_from
+from micefleet.cli.flags import settings_from
 from micefleet.settings import Cluster, Settings
 
 

@@ -7,7 +7,7 @@ from pandas.testing import assert_frame_equal
 import micefleet
 from micefleet.methods import forest, method_named
 from micefleet.numerics import trees
-from micefleet.pipeline import replaying
+from micefleet.pipeline import replay
 
 FOREST = {"columns": {"y": {"method": "forest"}}, "m": 2, "sweeps": 1}
 KINDS = {
@@ -71,7 +71,7 @@ def test_trees_replay_in_either_placement_and_fill_new_rows(kind, tmp_path):
 
 def test_another_lightgbm_is_another_environment(monkeypatch):
     run = micefleet.impute(crossed(100)[0], **FOREST)
-    monkeypatch.setattr(replaying, "version", lambda name: "99.0")
+    monkeypatch.setattr(replay, "version", lambda name: "99.0")
     assert f"lightgbm was {lightgbm.__version__} and is now 99.0" in run.verify().note
 
 

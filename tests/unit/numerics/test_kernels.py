@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from micefleet.numerics.linalg import Factor
+from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
 from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise
@@ -81,7 +81,7 @@ def test_a_sum_does_not_depend_on_who_holds_the_blocks(rng, workers):
 def test_dependent_columns_are_held_at_zero_and_the_intercept_is_kept(rng):
     a, b = rng.standard_normal((2, 100))
     x = np.column_stack([np.ones(100), a, np.full(100, 3.0), b, a + b, np.zeros(100)])
-    factor = Factor.of(x.T @ x)
+    factor = Cholesky.of(x.T @ x)
     assert factor.identified[0] and factor.identified.sum() == 3
     np.testing.assert_allclose(x @ factor.solve(x.T @ (1 + a - b)), 1 + a - b, atol=1e-9)
     assert not factor.deviate(rng)[~factor.identified].any()
@@ -89,7 +89,7 @@ def test_dependent_columns_are_held_at_zero_and_the_intercept_is_kept(rng):
 
 def test_deviates_have_the_inverse_as_their_covariance(rng):
     information = np.array([[4.0, 1.5, 0], [1.5, 2, -0.5], [0, -0.5, 9]])
-    factor = Factor.of(information)
+    factor = Cholesky.of(information)
     draws = np.array([factor.deviate(rng) for _ in range(20_000)])
     np.testing.assert_allclose(np.cov(draws.T), np.linalg.inv(information), atol=0.02)
 

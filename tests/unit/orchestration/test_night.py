@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import micefleet
-from micefleet.cluster.threads import ThreadWorkers
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.demo import clinic_table
 from micefleet.errors import InputError, QualityError
 from micefleet.orchestration.night import InputLate, Night, marker_path

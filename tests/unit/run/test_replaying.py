@@ -9,9 +9,9 @@ import zarr
 
 import micefleet
 from micefleet.demo import clinic_table
-from micefleet.numerics.threads import numeric_environment
-from micefleet.pipeline import replaying
-from micefleet.store.records import load_record, save_record
+from micefleet.numerics.blas import numeric_environment
+from micefleet.pipeline import replay
+from micefleet.store.sealed import load_record, save_record
 
 TABLE = clinic_table(600, seed=3)
 SETTINGS = {"m": 2, "sweeps": 3, "block_rows": 200}
@@ -31,7 +31,7 @@ def store(original, tmp_path):
 
 @pytest.fixture
 def elsewhere(monkeypatch):
-    monkeypatch.setattr(replaying, "numeric_environment", lambda: numeric_environment() | {"numpy": "99.0"})
+    monkeypatch.setattr(replay, "numeric_environment", lambda: numeric_environment() | {"numpy": "99.0"})
 
 
 def files(store):

@@ -17,7 +17,7 @@ def table_of(columns):
 
 def blocks_of(run):
     stored = run._stored
-    geometry = stored.identity.geometry
+    geometry = stored.spec.geometry
     cells = ObservedCells(stored.store, stored.plan.schema, geometry)
     return cells.load(stored.plan, range(geometry.blocks), [Memory()] * geometry.blocks, lambda: None)
 

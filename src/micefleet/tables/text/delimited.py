@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from micefleet.errors import InputError
-from micefleet.settings.reading import Reading
+from micefleet.settings.read_options import Reading
 from micefleet.tables.cache import CACHE
 from micefleet.tables.files import File, with_partition
 from micefleet.tables.source import Piece, Spellings

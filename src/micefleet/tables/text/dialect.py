@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from micefleet.errors import InputError
-from micefleet.settings.reading import Reading
+from micefleet.settings.read_options import Reading
 from micefleet.tables.text import cells
 from micefleet.tables.text.header import column_names, find_header
 from micefleet.tables.text.quotes import last_row_end

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from micefleet.errors import InputError, suggestion
-from micefleet.settings.reading import Reading
+from micefleet.settings.read_options import Reading
 from micefleet.tables import arrays
 from micefleet.tables.files import File, with_partition
 from micefleet.tables.text.cells import without_blank_rows

@@ -1,0 +1,141 @@
+"""This process's threads as workers. The kernels release the interpreter's lock."""
+
+import os
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from micefleet.cluster.worker_cache import RunHandle, WorkerCache, open_cache, release
+from micefleet.planning.footprint import Capacity
+from micefleet.sampler.plan import Plan
+from micefleet.store.layout import RunSpec
+from micefleet.tasks import Pending, Result
+
+
+def _cancel(futures: Sequence[Any]) -> None:
+    for future in futures:
+        future.cancel()
+
+
+def in_order(
+    submit: Callable[[Any], Any],
+    items: Iterable[Any],
+    ahead: int,
+    stop: Callable[[Sequence[Any]], None] = _cancel,
+) -> Iterator[Any]:
+    """The results of futures, with only a few submitted beyond the one awaited."""
+    futures: deque[Any] = deque()
+
+    def first() -> Any:
+        result = futures[0].result()
+        futures.popleft()
+        return result
+
+    try:
+        for item in items:
+            futures.append(submit(item))
+            if len(futures) > ahead:
+                yield first()
+        while futures:
+            yield first()
+    finally:
+        stop(list(futures))
+
+
+def _container_limit(name: str) -> list[int]:
+    with suppress(OSError, ValueError):
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    return []
+
+
+def machine_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _container_limit("cpu.max")
+    return min(cores, -(-quota[0] // quota[1])) if quota else cores
+
+
+def machine_memory() -> int:
+    return min([psutil.virtual_memory().available, *_container_limit("memory.max")])
+
+
+class ThreadWorkers:
+    client = None
+
+    def __init__(self) -> None:
+        self.threads = machine_cores()
+
+    def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
+        items = iter(items)
+        if len(first := list(islice(items, 2))) < 2:
+            yield from map(function, first)
+            return
+        items = chain(iter(first), items)
+        del first
+        with ThreadPoolExecutor(self.threads, "micefleet") as pool:
+            yield from in_order(lambda item: pool.submit(function, item), items, 2 * self.threads)
+
+    def capacity(self) -> Capacity:
+        return Capacity(1, self.threads, machine_memory(), shutil.disk_usage(tempfile.gettempdir()).free)
+
+    def require_visible(self, paths: Sequence[str]) -> None:
+        pass
+
+    def submit(self, work: Callable[[], Any]) -> Pending:
+        return _Deferred(work)
+
+    def is_loss(self, error: BaseException) -> bool:
+        return False
+
+    @contextmanager
+    def hosting(
+        self, handle: RunHandle, known: tuple[RunSpec, Plan], on_sweep: Callable[[int, int], None]
+    ) -> Iterator[None]:
+        open_cache(handle, tempfile.gettempdir(), known).on_sweep = on_sweep
+        try:
+            yield
+        finally:
+            release(handle.token)
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """Runs in whichever thread waits for it."""
+
+    result: Callable[[], Any]
+
+
+class ThreadHosts:
+    """Shards in this process: all served by the calling thread, or one to a thread."""
+
+    def __init__(self, cache: WorkerCache, count: int) -> None:
+        self.cache, self.count = cache, count
+        self._pool = ThreadPoolExecutor(count, "micefleet")
+
+    def __len__(self) -> int:
+        return self.count
+
+    def resident_blocks(self) -> int:
+        return self.cache.handle.footprint.resident_blocks // self.count
+
+    def call(self, attempt: str, ranges: Sequence[range], request: str, *arguments: Any) -> list[Any]:
+        others = [
+            self._pool.submit(self.cache.serve, attempt, own, request, *arguments) for own in ranges[1:]
+        ]
+        try:
+            first = self.cache.serve(attempt, ranges[0], request, *arguments)
+        finally:
+            if others:
+                wait(others)
+        return first + [entry for future in others for entry in future.result()]
+
+    def changed(self) -> bool:
+        return False

@@ -1,0 +1,1 @@
+"""Whether the chains converged, and the warning signs in a finished run."""

@@ -1,0 +1,113 @@
+"""What findings and the report are made from. Its size does not grow with the table's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from micefleet.design.fields import Field, Indicators, TermField
+from micefleet.diagnostics.convergence import Verdict, updates
+from micefleet.methods import Draw, Record, method_named
+from micefleet.methods.likelihood import LikelihoodMethod
+from micefleet.methods.norm import LinearMethod
+from micefleet.numerics.matrix import Matrix
+from micefleet.sampler.block import Block
+from micefleet.sampler.plan import Plan
+
+#: A label, pattern or bin that stands for fewer rows than this could point to one of them.
+FEWEST_SHOWN = 5
+RARE = "(rare)"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    plan: Plan
+    verdict: Verdict
+    #: By column, the events of its last update in every chain.
+    events: dict[str, list[dict[str, str]]]
+    #: The audit logs of the first few chains.
+    logs: list[Record]
+    #: The first chain's last model of each column.
+    draws: dict[str, Draw]
+    #: A fair sample of rows, completed by the first chain.
+    sample: Block
+    #: By column, the values that the first few chains drew for the sample: shape (chains, gaps).
+    imputed: dict[str, np.ndarray]
+
+    @cached_property
+    def places(self) -> dict[str, np.ndarray]:
+        """Each column's updates in a log, which stand in the same places in every chain."""
+        return updates(self.logs[0], self.plan)
+
+    def last(self, name: str, statistic: str) -> np.ndarray:
+        """A statistic of a column's last update, in each log."""
+        return np.array([log[statistic][self.places[name][-1]] for log in self.logs])
+
+    def drawn_values(self, name: str) -> np.ndarray:
+        """`imputed`, less the cells that a gate closed."""
+        values = self.imputed[name]
+        return values[~np.isnan(values) & (values != self.plan.rules[name].otherwise)]
+
+    def label(self, name: str, code: int) -> str:
+        """The points of a scale are no secret, but a rare nominal label may be somebody's own words."""
+        column = self.plan.schema[name]
+        rare = column.kind != "ordinal" and 0 < self.plan.margins[name].counts[code] < FEWEST_SHOWN
+        return RARE if rare else str(column.levels[code])
+
+    @cached_property
+    def slot_names(self) -> list[str]:
+        """`Design.names` without rare labels."""
+        return self.plan.design.by_slot("Intercept", self._safe_names)
+
+    def _safe_names(self, field: Field) -> Sequence[str]:
+        if isinstance(field, Indicators):
+            return [f"{field.label}[T.{self.label(field.label, code)}]" for code in field.codes]
+        if isinstance(field, TermField) and any(map(self.has_rare_labels, field.sources)):
+            return [field.label] * len(field.names)
+        return field.names
+
+    def has_rare_labels(self, name: str) -> bool:
+        counts = self.plan.margins[name].counts
+        return self.plan.schema[name].kind != "ordinal" and bool(
+            ((counts > 0) & (counts < FEWEST_SHOWN)).any()
+        )
+
+    def reads_rare_labels(self, name: str) -> bool:
+        """Whether the names of a column's statistics and parameters might hold one."""
+        return any(map(self.has_rare_labels, [name, *self.predictors(name)]))
+
+    def is_common(self, slot: int) -> bool:
+        """Whether enough rows stand behind a slot for its coefficient to describe none of them."""
+        return int(np.count_nonzero(Matrix.whole(self.sample.x, np.array([slot])).dense())) >= FEWEST_SHOWN
+
+    @cached_property
+    def slot_sources(self) -> list[tuple[str, ...]]:
+        return self.plan.design.by_slot((), lambda field: [field.sources] * len(field.names))
+
+    def predictors(self, name: str) -> list[str]:
+        """The columns that a column's last model reads."""
+        slots = self.draws[name].slots.tolist()
+        return list(dict.fromkeys(source for slot in slots for source in self.slot_sources[slot]))
+
+    def coefficients(self, name: str) -> np.ndarray | None:
+        """Of a regression, on the standardised design: shape (scores, slots). None for other methods."""
+        draw = self.draws[name]
+        method = method_named(draw.method)
+        if isinstance(method, LikelihoodMethod):
+            return method.family(draw).split(draw.fitted)[0]
+        linear = isinstance(method, LinearMethod) and len(draw.fitted) == len(draw.slots) + 1
+        return draw.fitted[None, :-1] if linear else None
+
+    def strongest(self, name: str) -> np.ndarray:
+        """The places of a regression's predictors among its slots, strongest first."""
+        coefficients = self.coefficients(name)
+        assert coefficients is not None
+        strengths = np.abs(coefficients).max(axis=0) * self._slot_spreads[self.draws[name].slots]
+        return 1 + np.argsort(-strengths[1:], kind="stable")
+
+    @cached_property
+    def _slot_spreads(self) -> np.ndarray:
+        x = self.sample.x
+        rows = np.arange(0, len(x), len(x) // 2000 + 1, dtype=np.int32)
+        return Matrix(x, rows, np.arange(x.width)).dense().std(axis=0, dtype=np.float64)

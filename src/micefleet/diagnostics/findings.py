@@ -1,0 +1,69 @@
+"""The verdict and the warning signs of a finished run."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from micefleet.diagnostics.evidence import Evidence
+from micefleet.diagnostics.misfit import Misfit
+from micefleet.diagnostics.signs import recorded_signs
+
+_MOST_PRINTED = 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: None for a finding about the whole run.
+    column: str | None
+    code: str
+    #: The cause, then the remedy.
+    message: str
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnostics:
+    converged: bool
+    #: The grounds for `converged`.
+    reason: str
+    findings: list[Finding]
+
+    def __repr__(self) -> str:
+        count = len(self.findings)
+        lines = [f"{'Converged' if self.converged else 'NOT converged'}. {self.reason}"]
+        lines.append(f"{count:,} finding{'s' * (count > 1)}:" if count else "No findings.")
+        for finding in self.findings[:_MOST_PRINTED]:
+            lines.append(textwrap.fill(f"- [{finding.code}] {finding.message}", 100, subsequent_indent="  "))
+        if count > _MOST_PRINTED:
+            lines.append(f"... and {count - _MOST_PRINTED:,} more in .findings")
+        return "\n".join(lines)
+
+
+def diagnose(evidence: Evidence) -> Diagnostics:
+    verdict, misfit = evidence.verdict, Misfit(evidence)
+    signs = [(each["column"], _unsettled(evidence, each)) for each in verdict.unsettled]
+    for name in evidence.plan.steps:
+        signs += [(name, sign) for sign in (*recorded_signs(evidence, name), *misfit.signs(name))]
+    findings = [Finding(name, code, f"Column {name!r}: {text}.") for name, (code, text) in signs]
+    if verdict.converged is None:
+        message = "The run has too few sweeps to show that it converged; leave sweeps at 'auto'."
+        findings.insert(0, Finding(None, "too_few_sweeps", message))
+    return Diagnostics(bool(verdict.converged), verdict.reason, findings)
+
+
+def _unsettled(evidence: Evidence, failure: dict[str, Any]) -> tuple[str, str]:
+    column, statistic = failure["column"], failure["statistic"]
+    if failure["check"] == "overlap":
+        pair = evidence.plan.slow_pairs[column]
+        return "not_converged", (
+            f"only {100 * pair.share:.2g}% of its observed rows also have {pair.partner!r}, so their "
+            f"link takes at least {pair.sweeps:,} sweeps to learn, not {failure['limit']}; run more sweeps, "
+            "or exclude each from the other's predictors"
+        )
+    if evidence.reads_rare_labels(column):
+        statistic = {"share": "level share", "coefficient": "model"}.get(statistic.split()[0], statistic)
+    how = "still drifts" if failure["check"] == "drift" else "differs between chains"
+    return "not_converged", (
+        f"its {statistic} {how} after {len(evidence.places[column])} sweeps ({failure['check']} "
+        f"{failure['value']:.1f}, limit {failure['limit']:.1f}); run more sweeps, or exclude a predictor "
+        "that nearly repeats it and is seldom observed with it"
+    )

@@ -1,0 +1,221 @@
+"""Fill new rows from a finished run's models, into a store of their own."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from micefleet.cluster import Workers
+from micefleet.errors import InputError
+from micefleet.locations import Location
+from micefleet.pipeline import preflight
+from micefleet.pipeline.ingestion import Ingestion
+from micefleet.pipeline.models import Models
+from micefleet.pipeline.publication import completed_tables, publish
+from micefleet.pipeline.whole_run import writable
+from micefleet.planning.choices import bind_rules
+from micefleet.planning.footprint import cut, readable
+from micefleet.sampler.frozen import FrozenChain, NewRows
+from micefleet.sampler.plan import Plan
+from micefleet.schema import Margin, Schema
+from micefleet.settings.read_options import Reading
+from micefleet.store import layout
+from micefleet.store.completed import CompletedTables
+from micefleet.store.layout import RunSpec
+from micefleet.store.observed import ObservedCells, read_carried
+from micefleet.tables import conform
+from micefleet.tables.identities import id_texts, row_identities
+from micefleet.tasks import Progress
+
+_START_OVER = "choose another output, or pass overwrite to start again"
+
+
+def apply(
+    table: Any,
+    models: Models,
+    out: Location,
+    workers: Workers,
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    check: Callable[[Schema], None] | None = None,
+    read: Reading | None = None,
+) -> None:
+    """Leave a finished store at `out`. `check` sees the schema before anything is written."""
+    began, progress, m = time.monotonic(), progress or preflight.silent, len(models.chains)
+    preflight.require_apart(table, out)
+    if not out.memory and out.url == models.url:
+        raise InputError(
+            f"{out} is the run that the models come from; choose another output for the new rows."
+        )
+    ingestion = _identify(table, models, read, workers, progress)
+    spec = ingestion.spec
+    if check:
+        check(spec.schema)
+    known = RunSpec.find(out) if layout.is_claimed(out) and not overwrite else None
+    if known:
+        manifest = layout.find_manifest(out)
+        if known.models != models.digest or (manifest and manifest["m"] != m):
+            raise InputError(f"{out} holds a run that was not filled from these models; {_START_OVER}.")
+        preflight.require_same_settings(known, spec.settings, out, _START_OVER)
+        preflight.require_same_input(known, ingestion, out, _START_OVER)
+        if manifest:
+            return
+    if out.memory and spec.geometry.stripes > 1:
+        _require_room(spec, m, workers)
+
+    with writable(out) as lease:
+        workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
+        if overwrite and layout.is_claimed(out):
+            layout.erase(lease.store)
+        elif RunSpec.find(out) != known:
+            raise InputError(f"Another run has just written to {out}; run again to compare with it.")
+        spec.save(lease.store)
+        prepared = ingestion.take_in(lease)
+        outcome = {
+            "m": m,
+            "sweeps": 0,
+            "convergence": {"converged": None},
+            "placement": "stripes",
+            "seconds": {"reading": time.monotonic() - began},
+            **_describe(models, spec.schema, prepared.margins),
+        }
+        margins = {
+            name: _widened(own, models.prepared.margins[name]) for name, own in prepared.margins.items()
+        }
+        prepared = replace(
+            prepared, margins=margins, findings={"selected": models.findings.get("selected", {})}
+        )
+        prepared.save(lease.store)
+        tables = completed_tables(lease.store, spec, prepared, m)
+        write = partial(_fill_stripe, models, tables)
+        publish(lease, spec, prepared, outcome, None, write, {}, workers, progress)
+
+
+def _identify(
+    table: Any, models: Models, read: Reading | None, workers: Workers, progress: Progress
+) -> Ingestion:
+    trained = models.spec.settings
+    settings = trained.model_copy(update={"fit_where": None, "read": read or trained.read})
+    source = preflight.open_input(table, settings, workers)
+    schema = conform(source, models.spec.schema, settings, workers.map)
+    columns = {name: given for name, given in settings.columns.items() if name in schema}
+    # Rows that do not learn from each other need no dealing, and one block keeps them in order.
+    settings = settings.model_copy(update={"columns": columns, "block_rows": schema.rows})
+    spec = RunSpec(schema, cut(schema, settings), settings, source.describe(), source.stamp, models.digest)
+    return Ingestion(
+        source,
+        replace(spec, settings=settings.model_copy(update={"block_rows": None})),
+        workers,
+        progress,
+    )
+
+
+def _require_room(spec: RunSpec, m: int, workers: Workers) -> None:
+    size = 8 * spec.schema.rows * sum(1 + m * bool(column.missing) for column in spec.schema.columns)
+    if 2 * size > workers.capacity().memory_bytes:
+        raise InputError(
+            f"The results need {readable(size)}, too much to keep in memory; give a path as out."
+        )
+
+
+def _unseen(models: Models, name: str, levels: int) -> np.ndarray:
+    """For each level, whether no training row had it."""
+    counts, rule = models.prepared.margins[name].counts, models.plan.rules[name]
+    unseen = np.ones(levels, bool)
+    unseen[: len(counts)] = (counts == 0) & (np.arange(len(counts)) != rule.otherwise) & (not rule.derive)
+    return unseen
+
+
+def _describe(models: Models, schema: Schema, margins: Mapping[str, Margin]) -> dict[str, Any]:
+    methods = {each["column"]: each["method"] or "derive" for each in models.plan.describe()}
+    columns, unseen = [], {}
+    for column in schema.columns:
+        name, note = column.name, column.reason
+        missing = margins[name].missing if column.modelled else column.missing
+        if column.categorical and (
+            rows := margins[name].counts[_unseen(models, name, len(column.levels))].sum()
+        ):
+            unseen[name], note = (
+                int(rows),
+                f"levels that training never saw were left as they are in {rows:,} rows",
+            )
+        method = methods[name] if column.modelled and missing else ""
+        columns.append(
+            {"column": name, "kind": column.kind, "missing": missing, "method": method, "note": note}
+        )
+    key = models.id_column if models.id_column and models.id_column in schema else None
+    return {
+        "columns": columns,
+        "applied": {"run": models.url, "models": models.digest, "id": key, "unseen": unseen},
+    }
+
+
+def _widened(own: Margin, trained: Margin) -> Margin:
+    """A margin that allows for the imputed values, which come from the training rows' range and levels."""
+    if not own.missing:
+        return own
+    counts = own.counts.copy()
+    counts[: len(trained.counts)] = np.maximum(counts[: len(trained.counts)], trained.counts > 0)
+    return replace(own if len(own.support) > 1 else trained, missing=own.missing, counts=counts)
+
+
+def _fill_stripe(models: Models, tables: CompletedTables, number: int) -> dict[str, int]:
+    values = ObservedCells(tables.store, tables.schema, tables.geometry).working(number)
+    values = {column.name: values[column.name] for column in models.plan.schema.modelled}
+    gaps = {name: np.isnan(values[name]) for name in tables.masks}
+    plan, coded = _without_unseen(models, tables.schema, values)
+    start, stop = tables.geometry.span(number)
+    ids = None
+    if models.id_column and models.id_column in tables.schema:
+        ids = id_texts(read_carried(tables.store, number)[models.id_column])
+    rows = np.flatnonzero(np.any([np.zeros(stop - start, bool), *gaps.values()], axis=0))
+    identities = row_identities(start, stop - start, ids, values.values()).take(rows)
+    new = NewRows(plan, identities, {name: cells.take(rows) for name, cells in (values | coded).items()})
+    wanted = {name: mask.take(rows) for name, mask in gaps.items()}
+    chains: list[Any] = [
+        (_Filling(chain, FrozenChain(plan, chain, saved), new, wanted), [])
+        for chain, saved in enumerate(models.chains)
+    ]
+    return tables.write_stripe(chains, True, number)
+
+
+def _without_unseen(
+    models: Models, schema: Schema, values: dict[str, np.ndarray]
+) -> tuple[Plan, dict[str, np.ndarray]]:
+    """Make gaps of the unseen levels in `values`, since no model knows what they mean.
+
+    A rule must judge the real label, though. So this returns the codes of the columns that rules read,
+    and a plan whose rules know the new levels. To the models those are the reference level.
+    """
+    plan, coded = models.plan, {}
+    ruling = {name for rule in plan.rules.values() for name in (*rule.sources, *rule.limits)}
+    for column in schema.modelled:
+        name = column.name
+        if column.categorical and (unseen := _unseen(models, name, len(column.levels))).any():
+            if name in ruling:
+                coded[name] = values[name]
+            values[name] = np.where(np.isin(values[name], np.flatnonzero(unseen)), np.nan, values[name])
+    if coded:
+        columns = tuple(schema[each.name] if each.name in coded else each for each in plan.schema.columns)
+        plan = replace(plan, rules=bind_rules(replace(plan.schema, columns=columns), models.spec.settings))
+    return plan, coded
+
+
+@dataclass(frozen=True)
+class _Filling:
+    """Stands where the writer expects a checkpoint, and draws the cells when they are asked for."""
+
+    chain: int
+    frozen: FrozenChain
+    rows: NewRows
+    #: In the order of the writer's columns, the true gaps among `rows`.
+    wanted: Mapping[str, np.ndarray]
+
+    def stripe_cells(self, parts: Sequence[Any], stripe: int, counts: np.ndarray) -> Iterator[np.ndarray]:
+        imputed = self.frozen.fill(self.rows)
+        for name, mask in self.wanted.items():
+            yield imputed[name][mask[self.rows.gaps[name]]] if name in imputed else np.empty(0)

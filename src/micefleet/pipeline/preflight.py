@@ -1,0 +1,120 @@
+"""Look at the input, and check it against the settings and against what a store already holds."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from micefleet.cluster import Workers
+from micefleet.cluster.worker_cache import make_plan
+from micefleet.errors import InputError
+from micefleet.locations import Location
+from micefleet.pipeline.ingestion import Ingestion
+from micefleet.planning.choices import check_choices
+from micefleet.planning.footprint import Footprint, cut, estimate
+from micefleet.sampler.plan import Plan
+from micefleet.schema import Schema
+from micefleet.settings import Settings
+from micefleet.store.layout import RunSpec
+from micefleet.tables import Source, open_source, profile
+from micefleet.tasks import Progress
+
+
+@dataclass(frozen=True)
+class Inspection:
+    schema: Schema
+    plan: Plan
+    footprint: Footprint
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    pass
+
+
+def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
+    """What a run would do. It reads the table and writes nothing."""
+    ingestion = identify(open_input(table, settings, workers), settings, workers, silent)
+    spec = ingestion.spec
+    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity())
+    return Inspection(spec.schema, make_plan(spec, ingestion.prepare(None)), footprint)
+
+
+def _local_root(table: Any) -> Path | None:
+    """The file or folder that a local path or glob begins with."""
+    if not isinstance(table, str | os.PathLike) or not (location := Location.parse(table)).is_local:
+        return None
+    return Path(location.url if Path(location.url).exists() else re.sub(r"[^/]*[*?\[].*", "", location.url))
+
+
+def open_input(table: Any, settings: Settings, workers: Workers) -> Source:
+    if (root := _local_root(table)) and root.exists():
+        workers.require_visible([str(root)])
+    source = open_source(table, settings, workers.map)
+    workers.require_visible(source.local_paths)
+    return source
+
+
+def require_apart(table: Any, out: Location) -> None:
+    if isinstance(table, str | os.PathLike) and f"{out.url}/".startswith(f"{Location.parse(table).url}/"):
+        raise InputError(
+            f"The output {out} lies within the input, where it would be read as data; choose another output."
+        )
+    if out.is_local and any(path.is_file() for path in (Path(out.url), *Path(out.url).parents)):
+        raise InputError(f"The output {out} is a file, or lies within one; give a folder.")
+
+
+def identify(
+    source: Source, settings: Settings, workers: Workers, progress: Progress, known: RunSpec | None = None
+) -> Ingestion:
+    """Profile the input, unless its files are the very ones that `known` describes."""
+    if known and source.stamp and source.stamp == known.stamp:
+        schema = known.schema
+    else:
+        schema = profile(source, settings, workers.map)
+    check_choices(schema, settings)
+    geometry = known.geometry if known and known.schema.rows == schema.rows else cut(schema, settings)
+    return Ingestion(
+        source, RunSpec(schema, geometry, settings, source.describe(), source.stamp), workers, progress
+    )
+
+
+def require_same_settings(known: RunSpec, settings: Settings, store: Location, remedy: str) -> None:
+    for path, old, new in _differences(known.settings.defining(), settings.defining()):
+        raise InputError(
+            f"{store} was made with other settings: {path} was {old} and is now {new}; {remedy}."
+        )
+
+
+def require_same_input(known: RunSpec, ingestion: Ingestion, store: Location, remedy: str) -> None:
+    new = ingestion.spec
+    if new.stamp and new.stamp == known.stamp:
+        return
+    for path, old, now in _differences(_outline(known.schema), _outline(new.schema)):
+        raise InputError(
+            f"The input has changed since {store} was written: {path} was {old} and is now {now}; {remedy}."
+        )
+    ingestion.require_same_rows(store, remedy)
+
+
+def _outline(schema: Schema) -> dict[str, Any]:
+    columns = {
+        column.name: {"position": position} | vars(column) for position, column in enumerate(schema.columns)
+    }
+    keys = ("position", "kind", "dtype", "missing", "levels", "step", "origin")
+    forms = schema.original.get("frame", {}).get("forms", {})
+    return {
+        "the number of rows": schema.rows,
+        "the index's start, step and name": schema.original.get("range", [0, 1, None]),
+        "columns": {name: {key: each[key] for key in keys} for name, each in columns.items()},
+        "dtypes": {name: form.get("dtype") for name, form in forms.items()},
+    }
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, str, str]]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for key in {**old, **new}:
+            yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield path, *("not given" if value is None else repr(value)[:80] for value in (old, new))  # type: ignore[misc]

@@ -1,0 +1,140 @@
+"""Turn the chains' last checkpoints into Zarr arrays, and write the manifest last."""
+
+import datetime
+import platform
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pyarrow
+
+from micefleet.cluster import Workers
+from micefleet.errors import DamageError
+from micefleet.locations import Location
+from micefleet.numerics.blas import numeric_environment
+from micefleet.sampler.plan import Plan
+from micefleet.store.arrays import Metadata, consolidated, group, write_metadata
+from micefleet.store.audit import write_audit
+from micefleet.store.checkpoints import Checkpoint, Part
+from micefleet.store.completed import CompletedTables
+from micefleet.store.layout import Prepared, RunSpec, save_manifest, tidy
+from micefleet.store.lease import Lease
+from micefleet.store.sealed import load_record, overlapped, save_record
+from micefleet.tasks import Progress
+
+_RECEIPTS = "state/written"
+
+
+def completed_tables(store: Location, spec: RunSpec, prepared: Prepared, m: int) -> CompletedTables:
+    ruled = (name for name, given in spec.settings.columns.items() if given.derive or given.only_where)
+    gappy = frozenset(name for name in ruled if prepared.margins[name].missing)
+    return CompletedTables(
+        store, spec.schema, spec.geometry, prepared.margins, m, gappy, prepared.has_carried
+    )
+
+
+def _write_chain(finished: int, checkpoint: Checkpoint) -> tuple[list[Part], dict[str, Metadata]]:
+    record = checkpoint.record()
+    return record["parts"], write_audit(
+        checkpoint.store, checkpoint.chain, record["log"], checkpoint.chain < finished
+    )
+
+
+def _write_once(
+    tables: CompletedTables,
+    version: list[Any],
+    write: Callable[[int], dict[str, int]],
+    number: int,
+) -> dict[str, int]:
+    """`write` a stripe, unless an earlier attempt at the same `version` of the tables left it whole."""
+    key = f"{_RECEIPTS}/{number:05}"
+    with suppress(DamageError):
+        receipt = load_record(tables.store, key)
+        if receipt["version"] == version and tables.is_whole(number):
+            return receipt["gaps_left"]
+    left = write(number)
+    save_record(tables.store, key, {"version": version, "gaps_left": left})
+    return left
+
+
+def finish(
+    lease: Lease,
+    spec: RunSpec,
+    prepared: Prepared,
+    plan: Plan,
+    outcome: Mapping[str, Any],
+    earlier: Mapping[str, Any] | None,
+    workers: Workers,
+    progress: Progress,
+) -> None:
+    """`outcome` has the manifest's `m` and `sweeps`. The chains of an `earlier` manifest are left alone."""
+    store, geometry, m, finished = (
+        lease.store,
+        spec.geometry,
+        outcome["m"],
+        earlier["m"] if earlier else 0,
+    )
+    tables = completed_tables(store, spec, prepared, m)
+    checkpoints = [Checkpoint(store, geometry, chain, outcome["sweeps"]) for chain in range(m)]
+    nodes: dict[str, Metadata] = {}
+    chains = []
+    for checkpoint, (parts, audit) in zip(
+        checkpoints, workers.map(partial(_write_chain, finished), checkpoints), strict=True
+    ):
+        chains.append((checkpoint, parts))
+        nodes |= audit
+    write = partial(tables.write_stripe, chains[finished:], not earlier)
+    outcome = {**outcome, "columns": plan.describe()}
+    publish(lease, spec, prepared, outcome, earlier, write, nodes, workers, progress)
+
+
+def publish(
+    lease: Lease,
+    spec: RunSpec,
+    prepared: Prepared,
+    outcome: Mapping[str, Any],
+    earlier: Mapping[str, Any] | None,
+    write: Callable[[int], dict[str, int]],
+    audit: Mapping[str, Metadata],
+    workers: Workers,
+    progress: Progress,
+) -> None:
+    """`write` each stripe, then the metadata, then the manifest."""
+    store, geometry, m = lease.store, spec.geometry, outcome["m"]
+    tables = completed_tables(store, spec, prepared, m)
+    nodes = {**{path: group() for path in ("", "completed", "masks", "audit")}, **audit}
+    gaps: Counter[str] = Counter()
+    if receipts := geometry.stripes > 1 and not store.memory:
+        write = partial(_write_once, tables, [m, outcome.get("sweeps")], write)
+    progress("Writing", 0, geometry.stripes)
+    for done, left in enumerate(workers.map(write, range(geometry.stripes)), 1):
+        gaps.update(left)
+        progress("Writing", done, geometry.stripes)
+
+    arrays = {array.path: array.metadata() for array in (*tables.arrays.values(), *tables.masks.values())}
+    list(overlapped(store, lambda path: write_metadata(store, path, arrays[path]), arrays))
+    for path in ("completed", "masks", "audit", ""):
+        write_metadata(store, path, consolidated(path, nodes | arrays))
+    tidy(store)
+    lease.check()
+    settings = spec.settings
+    save_manifest(
+        store,
+        {
+            **outcome,
+            "seed": settings.seed,
+            "settings": {"m": m, "sweeps": settings.sweeps, "seed": settings.seed, **settings.defining()},
+            "input": {"source": spec.source, "rows": geometry.rows, "fingerprint": prepared.fingerprint},
+            "gaps_left": dict(gaps | Counter(earlier["gaps_left"] if earlier else {})),
+            "versions": {
+                "python": platform.python_version(),
+                "pyarrow": pyarrow.__version__,
+                **numeric_environment(),
+            },
+            "finished": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        },
+    )
+    if receipts:
+        store.delete([entry.key for entry in store.entries(_RECEIPTS)])

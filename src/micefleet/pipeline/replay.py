@@ -1,0 +1,239 @@
+"""Draw a finished run's chains again: to check the store, or to look at one update."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from micefleet.cluster import Workers
+from micefleet.cluster.placement import PlacedBlocks
+from micefleet.cluster.revisit import revisit
+from micefleet.errors import DamageError, StoreError
+from micefleet.geometry import Geometry
+from micefleet.locations import Location
+from micefleet.methods import Record
+from micefleet.numerics.blas import numeric_environment
+from micefleet.pipeline.finished import Finished
+from micefleet.pipeline.ingestion import CARRIED, summary_key
+from micefleet.pipeline.publication import completed_tables
+from micefleet.sampler import rules
+from micefleet.sampler.block import Current
+from micefleet.sampler.chain import Chain
+from micefleet.sampler.plan import Plan
+from micefleet.sampler.shard import Fill, Shard
+from micefleet.store import integrity
+from micefleet.store.arrays import Metadata
+from micefleet.store.audit import read_audit, write_audit
+from micefleet.store.checkpoints import Checkpoint, Part
+from micefleet.store.completed import CompletedTables
+from micefleet.store.observed import carried_key
+from micefleet.store.sealed import damaged, fetch, load_record
+
+
+@dataclass(frozen=True)
+class Verification:
+    #: What is missing, damaged or altered, and where. Chains and rows count from 0.
+    problems: list[str]
+    #: What was checked, and anything that could not be.
+    note: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(run: Finished, plan: Plan, chains: Sequence[int], workers: Workers) -> Verification:
+    """The arrays and the audit log must agree with the checkpoints, and the checkpoints with a replay."""
+    store, geometry = run.store, run.spec.geometry
+    problems, records = list(_check_manifest(run)), {}
+    audit: dict[str, Metadata] = {}
+    for chain in chains:
+        try:
+            records[chain] = Checkpoint(store, geometry, chain, run.sweeps).record()
+        except DamageError as error:
+            problems.append(f"Chain {chain}: {integrity.cause(error)}.")
+        else:
+            audit |= write_audit(store, chain, records[chain]["log"], existing=True)
+    tables = completed_tables(store, run.spec, run.prepared, run.m)
+    problems += integrity.check_metadata(tables, audit if len(records) == run.m else None)
+    saved = [
+        (Checkpoint(store, geometry, chain, run.sweeps), each["parts"]) for chain, each in records.items()
+    ]
+    for found in workers.map(partial(_check_stripe, tables, saved), range(geometry.stripes)):
+        problems += found
+
+    replayed, reasons = 0, {}
+    try:
+        task = partial(_replay, store, run.spec.geometry, run.sweeps)
+        outcomes = revisit(store, run.spec, plan, workers, list(records), task) if records else ()
+        for chain, (found, reason) in zip(records, outcomes, strict=True):
+            problems += found
+            replayed += not reason
+            reasons[chain] = reason
+    except DamageError as error:
+        problems.append(f"The chains cannot be replayed: {integrity.cause(error)}.")
+    for chain, record in records.items():
+        if reasons.get(chain) != "":
+            problems += integrity.check_log(store, chain, record["log"], "checkpoint")
+    note = f"Replayed {replayed} of {run.m} chains up to sweep {run.sweeps}."
+    if reason := next(filter(None, reasons.values()), ""):
+        note += (
+            f" {sum(map(bool, reasons.values()))} ran in another numeric environment ({reason}), where draws "
+            "differ; their arrays and audit logs were checked against their checkpoints only."
+        )
+    return Verification(problems, note)
+
+
+def _check_manifest(run: Finished) -> Iterator[str]:
+    stated, settings = run.manifest.get("settings", {}), run.spec.settings
+    defining = {key: value for key, value in stated.items() if key not in ("m", "sweeps")}
+    if (defining, run.manifest.get("seed")) != (
+        {"seed": settings.seed, **settings.defining()},
+        settings.seed,
+    ):
+        yield "The settings in manifest.json differ from those in state/run.json."
+    if run.manifest.get("input", {}).get("fingerprint") != run.prepared.fingerprint:
+        yield "The input's fingerprint in manifest.json was altered."
+
+
+def _check_stripe(
+    tables: CompletedTables, chains: Sequence[tuple[Checkpoint, list[Part]]], number: int
+) -> list[str]:
+    problems = integrity.check_stripe(tables, chains, number)
+    try:
+        digest = load_record(tables.store, summary_key(number))["digests"].get(CARRIED)
+        if digest and digest != xxhash.xxh3_64_hexdigest(fetch(tables.store, carried_key(number))):
+            raise damaged(tables.store, carried_key(number), "was altered")
+    except DamageError as error:
+        start, stop = tables.geometry.span(number)
+        problems.append(f"Rows {start} to {stop - 1}: {integrity.cause(error)}.")
+    return list(dict.fromkeys(problems))
+
+
+def _other_environment(record: Record) -> str:
+    """How the environments in which a chain ran differ from this one."""
+    # A method that rests on a library of its own notes the version in its draws.
+    libraries: dict[str, str] = {}
+    for draw in record["draws"].values():
+        libraries |= draw["details"].get("versions", {})
+    here = numeric_environment() | {name: version(name) for name in libraries}
+    return ", ".join(
+        f"{key} was {value} and is now {here.get(key)}"
+        for environment in (*record["environments"], libraries)
+        for key, value in environment.items()
+        if value != here.get(key)
+    )
+
+
+def _replay(
+    store: Location, geometry: Geometry, sweeps: int, chain: Chain, blocks: PlacedBlocks
+) -> tuple[list[str], str]:
+    """The problems, or why the chain cannot be replayed."""
+    checkpoint = Checkpoint(store, geometry, chain.number, sweeps)
+    record = checkpoint.record()
+    if reason := _other_environment(record):
+        return [], reason
+    while chain.sweeps < sweeps:
+        chain.sweep()
+    # Timings are the one thing that a replay cannot repeat.
+    log = chain.log.to_record() | {"seconds": record["log"]["seconds"]}
+    problems = list(integrity.check_log(store, chain.number, log, "replay"))
+    try:
+        differing = blocks.visit(partial(_differing_columns, checkpoint, record["parts"]))
+    except DamageError:
+        # The check of the stripes has read the same pieces, and reported this.
+        differing = []
+    problems += (
+        f"Chain {chain.number}, sweep {sweeps}, column {name!r}: the saved values differ from the replay."
+        for name in dict.fromkeys(differing)
+    )
+    return problems, ""
+
+
+def _differing_columns(checkpoint: Checkpoint, parts: list[Part], shard: Shard) -> list[str]:
+    def digests() -> Iterator[tuple[str, int]]:
+        for block in shard.blocks.values():
+            for name, cells in block.imputed.items():
+                yield name, xxhash.xxh3_64_intdigest(np.nan_to_num(cells, nan=np.inf).data)
+            block.rest()
+
+    replayed = list(digests())
+    checkpoint.read_cells(parts, list(shard.blocks.values()))
+    return [saved[0] for saved, drawn in zip(digests(), replayed, strict=True) if saved != drawn]
+
+
+class ReplayedRows(NamedTuple):
+    """Some rows of a block at one moment."""
+
+    role: str
+    #: Their places in the input.
+    places: np.ndarray
+    #: Working values: the predictors, then the target.
+    values: dict[str, np.ndarray]
+
+
+def reconstruct(
+    run: Finished, plan: Plan, chain: int, sweep: int, name: str, wanted: range, workers: Workers
+) -> list[ReplayedRows]:
+    """The rows that one update was fitted on, and those that it drew."""
+    task = partial(_reconstruct, sweep, name, wanted)
+    ((found, checksums),) = revisit(run.store, run.spec, plan, workers, [chain], task)
+    if checksums != read_audit(run.store, chain)["checksum"][: len(checksums)].tolist():
+        record = Checkpoint(run.store, run.spec.geometry, chain, run.sweeps).record()
+        if reason := _other_environment(record):
+            raise StoreError(
+                f"Chain {chain} ran in another numeric environment ({reason}), so its draws cannot be "
+                "repeated here; use the environment in the manifest."
+            )
+        raise DamageError(f"The replay of chain {chain} differs from its audit log; run verify to see where.")
+    return found
+
+
+def _reconstruct(
+    sweep: int, name: str, wanted: range, chain: Chain, blocks: PlacedBlocks
+) -> tuple[list[ReplayedRows], list[int]]:
+    plan = chain.plan
+    while chain.sweeps < sweep - 1:
+        chain.sweep()
+    for step, repeat in chain.updates(sweep):
+        chain.update(step, sweep, repeat)
+        if step.name == name:
+            break
+    # The column's fill waits for the flush, so until then the blocks are as the fit saw them.
+    fill = Fill(name, chain.draws[name], 0, completed=plan.steps[name].compatible and sweep > 0)
+    found = blocks.visit(partial(_rows, "fitted", fill, wanted))
+    chain.flush()
+    return found + blocks.visit(partial(_rows, "drawn", fill, wanted)), chain.log.to_record()[
+        "checksum"
+    ].tolist()
+
+
+def _rows(role: str, fill: Fill, wanted: range, shard: Shard) -> list[ReplayedRows]:
+    used, found = shard.plan.design.fields_in(fill.draw.slots), []
+    names = sorted(
+        {source for field in used for source in field.sources}, key=shard.plan.schema.positions.__getitem__
+    )
+    for block in shard.blocks.values():
+        if role == "fitted":
+            rows = block.cases(fill.name, fill.draw.slots[:1], completed=fill.completed).rows
+        else:
+            rows = block.observed.gaps[fill.name]
+            applies = rules.is_open(shard.plan, fill.name, Current(block, rows))
+            rows = rows if applies is None else rows[applies]
+        places = block.observed.identities[rows]
+        inside = (
+            (wanted.start <= places) & (places < wanted.stop) & ((places - wanted.start) % wanted.step == 0)
+        )
+        current = Current(block, rows[inside])
+        found.append(
+            ReplayedRows(role, places[inside], {name: current[name] for name in (*names, fill.name)})
+        )
+        block.rest()
+    return found

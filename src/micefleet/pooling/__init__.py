@@ -1,0 +1,1 @@
+"""Analysis models fitted to every completed table, and Rubin's rules."""

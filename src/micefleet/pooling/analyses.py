@@ -1,0 +1,261 @@
+"""The analyses that a run offers. Each is done on every completed table, and then pooled."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from micefleet.design.terms import Term
+from micefleet.errors import InputError, suggestion
+from micefleet.numerics.blas import single_threaded_blas
+from micefleet.pooling import comparison
+from micefleet.pooling.basis import find_basis
+from micefleet.pooling.binding import PoolableTables, bind_exactly
+from micefleet.pooling.fits import Fit, by_term, fit_all
+from micefleet.pooling.means import Summary, pooled_means
+from micefleet.pooling.passes import AnalysisDesign
+from micefleet.pooling.regression import Regression
+from micefleet.pooling.rubin import PoolingWarning, check_level, pool_estimates
+from micefleet.tasks import Mapper
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Under this many rows, handing out the work takes longer than doing it.
+_FEW_ROWS = 5_000
+
+
+class Analyses:
+    """A mixin for a class that has completed tables."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def _tables(self) -> PoolableTables: ...
+
+        def complete(self, imputation: int, /) -> pd.DataFrame: ...
+
+        def _mapper(self) -> AbstractContextManager[Mapper]: ...
+
+        def _ignored_terms(self, outcome: str, terms: list[Term]) -> list[str]:
+            """The labels of those terms that imputation took no account of."""
+
+    def pool(
+        self,
+        formula: str,
+        family: str = "gaussian",
+        *,
+        robust: bool = False,
+        exponentiate: bool = False,
+        level: float = 0.95,
+    ) -> "pd.DataFrame":
+        """Fit a regression to every completed table, and pool it by Rubin's rules.
+
+        Parameters
+        ----------
+        formula : str
+            Such as ``"sbp ~ age * sex + bs(bmi, df=4)"``. The first level of a category is its reference.
+        family : {"gaussian", "binomial", "poisson", "ordinal", "multinomial"}
+            The last level of a binomial outcome is the event. Ordinal is proportional odds.
+        robust : bool
+            Use sandwich (HC1) standard errors.
+        exponentiate : bool
+            Give `estimate`, `ci_low` and `ci_high` as odds or rate ratios. The rest stay on the log scale.
+        level : float
+            The coverage of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            A row for each term, with the columns of `pool_estimates`. Its `attrs` hold `ignored_terms`,
+            and for each imputation the `rows` analysed and the `rows_left_out` for an empty cell.
+
+        Examples
+        --------
+        >>> run.pool("smoker ~ age + sex", family="binomial", exponentiate=True)  # doctest: +SKIP
+        """
+        check_level(level)
+        tables = self._poolable()
+        with self._workers() as mapper:
+            model = bind_exactly(partial(Regression.bind, formula, family, robust), tables, mapper)
+            design = AnalysisDesign(tables, model, find_basis(tables, model, 0, mapper))
+            fits = fit_all(design, mapper)
+        df_complete = min(fit.rows for fit in fits) - model.size
+        pooled = pool_estimates(*by_term(design, fits), df_complete, terms=model.parameter_names, level=level)
+        if exponentiate:
+            with np.errstate(over="ignore"):
+                pooled[["estimate", "ci_low", "ci_high"]] = np.exp(pooled[["estimate", "ci_low", "ci_high"]])
+        pooled.attrs = {"formula": formula, "family": family, **self._caveats(model, fits)}
+        return pooled
+
+    def compare(
+        self, formula: str, null: str, family: str = "gaussian", *, method: str = "D1", robust: bool = False
+    ) -> "pd.Series":
+        """Test whether a model fits better than a smaller one, on the rows that the larger can use.
+
+        Parameters
+        ----------
+        formula, null : str
+            The larger model and the smaller. A straight line counts as a smaller case of a spline.
+        family : str
+            As for `pool`.
+        method : {"D1", "D3"}
+            The pooled Wald test, or the pooled likelihood ratio test.
+        robust : bool
+            Use sandwich (HC1) covariances, for D1.
+
+        Returns
+        -------
+        Series
+            The F `statistic`, `df1`, `df2`, `p_value` and `riv`, with `attrs` as for `pool`.
+
+        Examples
+        --------
+        >>> run.compare("sbp ~ age + pain", "sbp ~ age")["p_value"]  # doctest: +SKIP
+        """
+        import pandas as pd
+
+        if method not in ("D1", "D3"):
+            raise InputError(f"There is no test {method!r}; {suggestion(str(method), ['D1', 'D3'])}")
+        if robust and method == "D3":
+            raise InputError("D3 compares likelihoods and has no robust form; use method='D1'.")
+        tables = self._poolable()
+        with self._workers() as mapper:
+            model, smaller = (
+                bind_exactly(partial(Regression.bind, text, family, robust), tables, mapper)
+                for text in (formula, null)
+            )
+            design = AnalysisDesign(tables, model, find_basis(tables, model, 0, mapper))
+            kept, added = comparison.split_coordinates(design, smaller, mapper)
+            fits = fit_all(design, mapper)
+            test = (
+                comparison.d1(design, fits, added)
+                if method == "D1"
+                else comparison.d3(design, fits, kept, mapper)
+            )
+        result = pd.Series(test._asdict(), name=method, dtype=float)
+        result.attrs = {"formula": formula, "null": null, "family": family, **self._caveats(model, fits)}
+        return result
+
+    def means(
+        self, columns: str | Sequence[str] | None = None, by: str | Sequence[str] = (), *, level: float = 0.95
+    ) -> "pd.DataFrame":
+        """Pool the means of numbers, and the shares of levels and conditions.
+
+        Parameters
+        ----------
+        columns : str or list of str, optional
+            Columns, or expressions such as ``"bmi >= 30"``. By default every column but ids and `by`.
+        by : str or list of str, optional
+            Columns or conditions that form groups. An imputed row can change group between tables.
+        level : float
+            The coverage of the intervals, which for shares are Wilson's.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group and term, with the columns of `pool_estimates` and the mean number of
+            `rows`. Empty cells are left out. A group with under two rows in some table has NaN.
+
+        Examples
+        --------
+        >>> run.means(["bmi", "pain"], by="sex")  # doctest: +SKIP
+        """
+        check_level(level)
+        tables, groups = self._poolable(), [by] if isinstance(by, str) else list(by or ())
+        if columns is None:
+            columns = [column.name for column in tables.schema.modelled if column.name not in groups]
+        subjects = [columns] if isinstance(columns, str) else list(columns)
+        with self._workers() as mapper:
+            summary = bind_exactly(partial(Summary.bind, subjects, groups), tables, mapper)
+            return pooled_means(tables, summary, level, mapper)
+
+    def analyze(
+        self,
+        function: Callable[["pd.DataFrame"], Any],
+        *,
+        df_complete: float | None = None,
+        level: float = 0.95,
+    ) -> "pd.DataFrame":
+        """Pool a model of your own. Each completed table in turn is loaded whole into this process.
+
+        Parameters
+        ----------
+        function : callable
+            Takes a completed DataFrame. Returns a fitted model with `params` and `bse`, as statsmodels
+            does, or a pair of estimates and their variances (numbers, arrays, Series or dicts).
+        df_complete : float, optional
+            By default the fitted model's `df_resid`, or else infinite.
+        level : float
+            The coverage of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            A row for each term, with the columns of `pool_estimates`.
+
+        Examples
+        --------
+        >>> run.analyze(lambda table: smf.quantreg("sbp ~ age", table).fit())  # doctest: +SKIP
+        """
+        check_level(level)
+        results = [_estimates_of(function(self.complete(at))) for at in range(self._poolable().m)]
+        estimates, variances, dfs = zip(*results, strict=True)
+        return pool_estimates(
+            estimates, variances, min(dfs) if df_complete is None else df_complete, level=level
+        )
+
+    def _poolable(self) -> PoolableTables:
+        if self._tables.m < 2:
+            raise InputError(
+                "Pooling needs at least 2 imputations and this run has 1; impute with m=5 or more."
+            )
+        return self._tables
+
+    @contextmanager
+    def _workers(self) -> Iterator[Mapper]:
+        few = self._tables.schema.rows < _FEW_ROWS
+        with single_threaded_blas(), nullcontext(map) if few else self._mapper() as mapper:
+            yield mapper
+
+    def _caveats(self, model: Regression, fits: list[Fit]) -> dict[str, Any]:
+        """Warn of what a reader of the result should know, and return it as attributes."""
+        terms = [dataclasses.replace(term, plain=term.main_effect) for term in model.terms]
+        ignored = self._ignored_terms(model.response.source.columns[0], terms)
+        left_out = [self._tables.schema.rows - fit.rows for fit in fits]
+        if ignored:
+            warnings.warn(
+                f"Imputation ignored {', '.join(ignored)}, which can bias those estimates towards zero; "
+                "impute again with this formula as the `analysis` setting.",
+                PoolingWarning,
+                stacklevel=3,
+            )
+        if any(left_out):
+            count = " to ".join(f"{each:,}" for each in sorted({min(left_out), max(left_out)}))
+            warnings.warn(
+                f"{count} of {self._tables.schema.rows:,} rows were left out because a cell of the model "
+                "stays empty; to keep them, give its column an `otherwise` value.",
+                PoolingWarning,
+                stacklevel=3,
+            )
+        return {"rows": [fit.rows for fit in fits], "rows_left_out": left_out, "ignored_terms": ignored}
+
+
+def _estimates_of(result: Any) -> tuple[Any, Any, float]:
+    if isinstance(result, tuple) and len(result) == 2:
+        return *result, math.inf
+    if not (hasattr(result, "params") and hasattr(result, "bse")):
+        raise InputError(
+            f"The function returned {type(result).__name__}; return a fitted model with params and bse, "
+            "or a pair (estimates, variances)."
+        )
+    estimates, variances = result.params, result.bse**2
+    if hasattr(estimates, "columns"):
+        # A model with several equations has a column for each.
+        estimates, variances = estimates.unstack(), variances.unstack()
+    return estimates, variances, getattr(result, "df_resid", None) or math.inf

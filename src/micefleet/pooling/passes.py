@@ -1,0 +1,94 @@
+"""Sums over the rows of each completed table, wherever those rows are."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from micefleet.errors import InputError
+from micefleet.numerics.matrix import Matrix, Packed, padded
+from micefleet.numerics.sums import add
+from micefleet.pooling.basis import Basis
+from micefleet.pooling.binding import PoolableTables
+from micefleet.pooling.regression import Regression
+from micefleet.tasks import Mapper
+
+#: A design up to this size is kept by the task that fits it. A larger one is read again at each pass.
+HELD_BYTES = 320 << 20
+
+Result = TypeVar("Result")
+
+
+class Tile(NamedTuple):
+    #: The design in the coordinates of a basis.
+    matrix: Matrix
+    #: For least squares, what the basis's guess leaves of the outcome.
+    y: np.ndarray
+
+
+@dataclass(frozen=True)
+class AnalysisDesign:
+    """A model's rows in all the completed tables."""
+
+    tables: PoolableTables
+    model: Regression
+    basis: Basis
+
+    def blocks(self, imputation: int, stripe: int) -> Iterator[Tile]:
+        basis = self.basis
+        loadings = np.pad(basis.loadings, [(0, 0), (0, padded(basis.width) - basis.width)])
+        for cells in self.model.tiles(self.tables, imputation, stripe):
+            if not cells.size:
+                continue
+            cells[:-1] -= basis.centre[:-1, None]
+            matrix = Matrix.whole(Packed.of(cells[:-1].T @ loadings), np.arange(basis.width))
+            y = cells[-1] - basis.centre[-1]
+            if self.model.likelihood is None:
+                y -= matrix.scores(basis.guess[None])[0]
+            yield Tile(matrix, y)
+
+    def each(
+        self, job: Callable[["TableRows"], Result], imputations: Iterable[int], mapper: Mapper
+    ) -> list[Result]:
+        """Do a job on each table: a task apiece where that saves work, else a task per stripe and pass."""
+        fits = self.tables.schema.rows * (padded(self.basis.width) + 2) * 8 <= HELD_BYTES
+        if fits and (self.model.likelihood is not None or self.tables.stripe_count < 4):
+            return list(mapper(partial(_on_held_rows, job, self), imputations))
+        return [job(TableRows(self, imputation, mapper)) for imputation in imputations]
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """A model's rows in one completed table."""
+
+    design: AnalysisDesign
+    imputation: int
+    mapper: Mapper
+    held: list[list[Tile]] | None = None
+
+    def total(self, summarise: Callable[[Tile], Any]) -> Any:
+        """Added in the order of the rows, so the same to the last bit whoever does the work."""
+        parts: Iterable[Any]
+        if self.held is not None:
+            parts = (reduce(add, map(summarise, stripe), None) for stripe in self.held)
+        else:
+            task = partial(_stripe_total, summarise, self.design, self.imputation)
+            parts = self.mapper(task, range(self.design.tables.stripe_count))
+        if (total := reduce(add, parts)) is None:
+            raise InputError(
+                f"In imputation {self.imputation}, every row has an empty cell; use other terms."
+            )
+        return total
+
+
+def _stripe_total(
+    summarise: Callable[[Tile], Any], design: AnalysisDesign, imputation: int, stripe: int
+) -> Any:
+    return reduce(add, map(summarise, design.blocks(imputation, stripe)), None)
+
+
+def _on_held_rows(job: Callable[[TableRows], Result], design: AnalysisDesign, imputation: int) -> Result:
+    held = [list(design.blocks(imputation, stripe)) for stripe in range(design.tables.stripe_count)]
+    return job(TableRows(design, imputation, map, held))

@@ -1,0 +1,178 @@
+"""An analysis model bound to a table, and its rows as numbers."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from micefleet.design.expressions import Expression, Values, has_numeric_labels, modelled_column
+from micefleet.design.factors import Levels, Numbers, bind_factor, bind_levels
+from micefleet.design.terms import Term, code_terms, other_columns
+from micefleet.errors import InputError, suggestion
+from micefleet.grammar import Factor, parse_formula, quote
+from micefleet.numerics.families import Binomial, Family, Multinomial, Poisson, ProportionalOdds
+from micefleet.pooling.binding import PoolableTables
+from micefleet.schema import Margin, Schema
+
+FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial")
+MAX_PARAMETERS = 3_000
+
+
+@dataclass(frozen=True)
+class Regression:
+    family: str
+    response: Numbers | Levels
+    terms: tuple[Term, ...]
+    intercept: bool
+    robust: bool
+
+    @classmethod
+    def bind(
+        cls, text: str, family: str, robust: bool, schema: Schema, margins: Mapping[str, Margin]
+    ) -> "Regression":
+        if family not in FAMILIES:
+            raise InputError(f"There is no family {family!r}; {suggestion(str(family), FAMILIES)}")
+        formula = parse_formula(text)
+        response = _response(formula.response, family, schema, margins)
+        products = formula.predictor.expand(other_columns(schema, response.source.columns))
+        if not products or (family == "ordinal" and () not in products):
+            raise InputError(f"The model {text!r} needs its intercept; remove the 0 or -1.")
+        if any(factor.label == response.label for product in products for factor in product):
+            raise InputError(
+                f"{response.label!r} is both the outcome and a predictor; remove it on the right."
+            )
+        model = cls(family, response, tuple(code_terms(products, schema, margins)), () in products, robust)
+        if empty := [term.label for term in model.terms if not term.names]:
+            raise InputError(f"The term {empty[0]!r} has only one level; remove it.")
+        if model.size > MAX_PARAMETERS:
+            raise InputError(f"The model has {model.size:,} parameters; keep to {MAX_PARAMETERS:,}.")
+        return model
+
+    @cached_property
+    def likelihood(self) -> Family | None:
+        """None for least squares."""
+        if isinstance(self.response, Numbers):
+            return Poisson() if self.family == "poisson" else None
+        families = {"binomial": Binomial, "ordinal": ProportionalOdds, "multinomial": Multinomial}
+        return families[self.family](len(self.response.levels))
+
+    @property
+    def factors(self) -> list[Numbers | Levels]:
+        return [self.response, *(factor for term in self.terms for factor in term.factors)]
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The table's columns that the model reads."""
+        return tuple(dict.fromkeys(name for factor in self.factors for name in factor.source.columns))
+
+    @cached_property
+    def design_names(self) -> list[str]:
+        return [name for term in self.terms for name in term.names]
+
+    @cached_property
+    def size(self) -> int:
+        """The number of parameters."""
+        width, family = len(self.design_names) + self.intercept, self.likelihood
+        return (
+            width if family is None else family.scores * (width - (not family.has_intercept)) + family.extras
+        )
+
+    @property
+    def parameter_names(self) -> list[str]:
+        names = ["Intercept"] * self.intercept + self.design_names
+        levels = self.response.levels if isinstance(self.response, Levels) else ()
+        if self.family == "ordinal":
+            return names[1:] + [f"{below}|{above}" for below, above in itertools.pairwise(levels)]
+        if self.family == "multinomial":
+            return [f"{level}:{name}" for level in levels[1:] for name in names]
+        return names
+
+    def tiles(self, tables: PoolableTables, imputation: int, stripe: int) -> Iterator[np.ndarray]:
+        """A stripe in pieces that stay in cache, so that a wide design is never in memory whole.
+
+        Each has shape (columns, usable rows): a constant, the design columns, and the outcome.
+        """
+        values = tables.working(imputation, stripe, self.columns)
+        height = max(1024, min(16384, (1 << 19) // max(self.size, 1)))
+        for first in range(0, len(values[self.columns[0]]), height):
+            yield self._tile({name: column[first : first + height] for name, column in values.items()})
+
+    def _tile(self, values: Values) -> np.ndarray:
+        response = self.response
+        y = response.codes(values)[None] if isinstance(response, Levels) else response.evaluate(values)
+        parts = [term.evaluate(values) for term in self.terms]
+        cells = np.concatenate([np.ones_like(y), *parts, y])
+        if not np.isfinite(cells).all():
+            sources = [(term.label, term.columns, part) for term, part in zip(self.terms, parts, strict=True)]
+            sources.append((response.label, response.source.columns, y))
+            kept = np.logical_and.reduce([usable_rows(*source, values) for source in sources])
+            cells = cells.compress(kept, axis=1)
+        if self.family == "poisson":
+            self._check_counts(cells[-1])
+        return cells
+
+    def _check_counts(self, y: np.ndarray) -> None:
+        if (y < 0).any():
+            raise InputError(
+                f"The outcome {self.response.label!r} has negative values; use family='gaussian'."
+            )
+        if not self.robust and (y != np.rint(y)).any():
+            raise InputError(
+                f"The outcome {self.response.label!r} has fractions, so it is not a count; "
+                "use family='gaussian', or robust=True."
+            )
+
+
+def usable_rows(label: str, columns: tuple[str, ...], cells: np.ndarray, values: Values) -> np.ndarray:
+    """Where `cells` has numbers. Only an empty source excuses a row: dropping others would bias a result."""
+    usable = np.isfinite(cells).all(axis=0)
+    if not np.logical_or.reduce([usable, *(np.isnan(values[name]) for name in columns)]).all():
+        raise InputError(
+            f"{label} is not a finite number in some rows, as with a logarithm of zero or less; "
+            "change the transform, or impute with bounds."
+        )
+    return usable
+
+
+def _response(factor: Factor, family: str, schema: Schema, margins: Mapping[str, Margin]) -> Numbers | Levels:
+    label, node = factor
+    column = modelled_column(label, schema) if node.operation == "column" else None
+    if family in ("gaussian", "poisson"):
+        if column and has_numeric_labels(column):
+            return Numbers(label, (label,), Expression.of(node, label, schema))
+        number = bind_factor(factor, schema, margins)
+        if isinstance(number, Numbers) and number.basis is None:
+            return number
+        suited = {"binary": "binomial", "ordinal": "ordinal"}.get(
+            column.kind if column else "", "multinomial"
+        )
+        raise InputError(
+            f"The outcome {label!r} is not a number, which {family} needs; use family={suited!r}."
+        )
+    if (
+        column
+        and not column.categorical
+        and len(margins[label].support) > (2 if family == "binomial" else 30)
+    ):
+        raise InputError(
+            f"The outcome {label!r} is a number with too many distinct values for {family}; "
+            f"use family='gaussian' or 'poisson', or a condition such as I({quote(label)} > 0)."
+        )
+    response = bind_levels(factor, schema, margins)
+    if len(response.levels) < 2:
+        raise InputError(
+            f"The outcome {label!r} has one level, so there is nothing to model; choose another."
+        )
+    if family == "binomial" and len(response.levels) > 2:
+        raise InputError(
+            f"The outcome {label!r} has {len(response.levels)} levels but binomial needs 2; "
+            "use family='ordinal' or 'multinomial'."
+        )
+    if family == "ordinal" and column and column.kind == "nominal":
+        raise InputError(
+            f"The levels of the outcome {label!r} have no order; use family='multinomial', "
+            f"or order them with C({quote(label)}, levels=[...])."
+        )
+    return response.reference_first()

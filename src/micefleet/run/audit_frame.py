@@ -1,0 +1,58 @@
+"""The audit log as a DataFrame."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from micefleet.run.stored import StoredRun
+from micefleet.sampler.log import VECTORS, unpack_vectors
+
+_COLUMNS = (
+    *("chain", "sweep", "column", "method", "predictors", "rows_fitted", "fitted", "drawn"),
+    *("cells", "mean", "sd", "min", "max", "shares", "checksum", "fallback", "seconds"),
+)
+
+
+def audit_frame(
+    run: StoredRun, chain: int | None, sweep: int | None, column: str | None, start: bool
+) -> pd.DataFrame:
+    name = None if column is None else run.spec.schema[str(column)].name
+    entries = [
+        entry
+        for number in (range(run.m) if chain is None else [chain])
+        for entry in _entries(run, number, sweep, name, start)
+    ]
+    return pd.DataFrame(entries, columns=list(_COLUMNS))
+
+
+def _entries(
+    run: StoredRun, chain: int, sweep: int | None, column: str | None, start: bool
+) -> Iterator[dict[str, Any]]:
+    log = run.log(chain)
+    vectors = {name: unpack_vectors(log, name) for name in VECTORS}
+    for place, (made_in, number) in enumerate(zip(log["sweep"].tolist(), log["model"].tolist(), strict=True)):
+        model = log["models"][number]
+        if column not in (None, model["column"]) or not (
+            made_in > 0 or start if sweep is None else made_in == sweep
+        ):
+            continue
+        labels = {
+            "fitted": model["parameters"],
+            "drawn": model["parameters"],
+            "shares": run.spec.schema[model["column"]].levels,
+        }
+        events = json.loads(log["events"][place] or "{}")
+        yield {
+            "chain": chain,
+            "sweep": made_in,
+            **{key: model[key] for key in ("column", "method", "predictors")},
+            **{
+                key: log[key][place].item()
+                for key in ("rows_fitted", "cells", "mean", "sd", "min", "max", "seconds")
+            },
+            **{key: dict(zip(labels[key], vectors[key][place].tolist(), strict=False)) for key in VECTORS},
+            "checksum": f"{log['checksum'][place]:016x}",
+            "fallback": "; ".join(f"{code}: {reason}" for code, reason in events.items()),
+        }
