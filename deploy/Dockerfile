@@ -1,5 +1,5 @@
 # One image for every role. From the repository's root:
-#   docker build -f deploy/Dockerfile -t micefleet:0.1.0 .
+#   docker build -f deploy/Dockerfile -t micefleet:0.2.0 .
 # BASE is any Debian image with Python 3.11 and its venv module.
 ARG BASE=python:3.11.14-slim-bookworm
 

@@ -28,7 +28,7 @@ x-flows: &flows
   MICEFLEET_ALERT_WEBHOOK:
 
 x-role: &role
-  image: micefleet:0.1.0
+  image: micefleet:0.2.0
   pull_policy: never
   read_only: true
   cap_drop: [ALL]

@@ -15,6 +15,17 @@ class StoreError(RuntimeError):
 class DamageError(StoreError):
     """Part of a store is missing, truncated or altered."""
 
+    def __init__(self, store: str, key: str, cause: str) -> None:
+        super().__init__(store, key, cause)
+        self.store, self.key, self.cause = store, key, cause
+
+    @property
+    def problem(self) -> str:
+        return f"{self.store}/{self.key} {self.cause}"
+
+    def __str__(self) -> str:
+        return f"{self.problem}; restore it, or run again with overwrite."
+
 
 class QualityError(RuntimeError):
     """A run finished, but failed a quality check."""

@@ -4,13 +4,14 @@
 *Working* values are float64, NaN in gaps: level codes, numbers less `origin`, and times in seconds.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from micefleet.errors import InputError, suggestion
+from micefleet.notes import Note
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,8 +34,13 @@ class Column:
     step: float = 0
     #: Subtracted from integers that float64 cannot hold exactly.
     origin: int = 0
-    #: Why the column is carried through, if its kind is `id`.
-    reason: str = ""
+    #: What reading found or did. Of an `id` column, the first says why it is carried through.
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def reason(self) -> str:
+        """Why the column is carried through, in words."""
+        return "" if self.modelled or not self.notes else self.notes[0].text
 
     @property
     def categorical(self) -> bool:
@@ -94,6 +100,8 @@ class Schema:
     rows: int
     #: What `tables` needs to give back the input's own dtypes, labels and index. Plain JSON.
     original: dict[str, Any] = field(default_factory=dict)
+    #: What reading found or did to the table as a whole.
+    notes: tuple[Note, ...] = ()
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -113,15 +121,23 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         names = [each.name for each in fields(Column)]
-        columns = [{name: getattr(column, name) for name in names} for column in self.columns]
-        return {"columns": columns, "rows": self.rows, "original": self.original}
+        columns = [
+            {name: getattr(column, name) for name in names} | {"notes": list(map(asdict, column.notes))}
+            for column in self.columns
+        ]
+        notes = list(map(asdict, self.notes))
+        return {"columns": columns, "rows": self.rows, "original": self.original, "notes": notes}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
+        def notes(owner: dict[str, Any]) -> tuple[Note, ...]:
+            return tuple(Note(**each) for each in owner["notes"])
+
         columns = tuple(
-            Column(**{**column, "levels": tuple(column["levels"])}) for column in saved["columns"]
+            Column(**{**column, "levels": tuple(column["levels"]), "notes": notes(column)})
+            for column in saved["columns"]
         )
-        return cls(columns, saved["rows"], saved["original"])
+        return cls(columns, saved["rows"], saved["original"], notes(saved))
 
 
 @dataclass

@@ -82,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
         return added.add_argument
 
     add = command(
-        "impute", "imputing", "fill a table's gaps m times, into a store", _add_settings, _add_cluster
+        "impute", "impute_command", "fill a table's gaps m times, into a store", _add_settings, _add_cluster
     )
     add("input", metavar="INPUT", help=_INPUT)
     add("out", metavar="OUT", help="the store to write, or to resume")
@@ -90,14 +90,18 @@ def build_parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="delete any run at OUT and start again")
 
     add = command(
-        "inspect", "inspecting", "show a table's gaps and the plan for them", _add_settings, _add_cluster
+        "inspect", "inspect_command", "show a table's gaps and the plan for them", _add_settings, _add_cluster
     )
     add("input", metavar="INPUT", help=_INPUT)
     add("--write", metavar="JOB.yaml", help="write a starter job file")
     add("--json", action="store_true", help="print JSON")
 
     add = command(
-        "evaluate", "imputing", "hide known cells and score their imputation", _add_settings, _add_cluster
+        "evaluate",
+        "impute_command",
+        "hide known cells and score their imputation",
+        _add_settings,
+        _add_cluster,
     )
     add("input", metavar="INPUT", help=_INPUT)
     add("--share", type=float, default=0.1, help="the share of known cells to hide (default: 0.1)")
@@ -145,6 +149,6 @@ def build_parser() -> argparse.ArgumentParser:
     add("--health-port", type=_port, metavar="N", help="answer GET /health on this port")
     add("--health-host", default="127.0.0.1", metavar="HOST", help="and on this address (default: loopback)")
 
-    add = command("demo", "imputing", "impute a synthetic clinic table and print pooled estimates")
+    add = command("demo", "impute_command", "impute a synthetic clinic table and print pooled estimates")
     add("--write", metavar="FILE", help="only save the table, as .parquet or .csv, to try other commands on")
     return parser

@@ -60,7 +60,9 @@ def inspect(options: Namespace) -> None:
 
 def _with_share(column: dict[str, Any], rows: int) -> dict[str, Any]:
     first = {name: column[name] for name in ("column", "kind", "missing")}
-    return {**first, "percent": round(100 * column["missing"] / rows, 1), **column}
+    return {**first, "percent": round(100 * column["missing"] / rows, 1)} | {
+        name: column[name] for name in ("method", "note")
+    }
 
 
 def draft_job(table: str, schema: Schema, settings: Settings) -> str:

@@ -15,7 +15,6 @@ from micefleet.cluster.workers import Workers
 from micefleet.errors import StoreError
 from micefleet.locations import Location
 from micefleet.planning.footprint import estimate
-from micefleet.planning.survey import Findings
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan
 from micefleet.store.checkpoints import Checkpoint
@@ -63,12 +62,15 @@ def revisit(
     chains: Sequence[int],
     task: Task,
     restored: int | None = None,
-    every_column: Findings | None = None,
+    own_plan: bool = True,
 ) -> Iterator[Any]:
-    """The task's result for each chain. Gaps start empty, or as in the checkpoint of sweep `restored`."""
+    """The task's result for each chain. Gaps start empty, or as in the checkpoint of sweep `restored`.
+
+    Workers read the store's `own_plan` for themselves, and are sent any other.
+    """
     settings = spec.settings.model_copy(update={"m": len(chains)})
     footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity())
-    handle = RunHandle(store, secrets.token_hex(8), footprint, every_column=every_column)
+    handle = RunHandle(store, secrets.token_hex(8), footprint, plan=None if own_plan else plan)
 
     def visit(chain: int) -> Any:
         for _ in range(_ATTEMPTS):

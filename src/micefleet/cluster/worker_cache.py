@@ -17,8 +17,6 @@ from micefleet.errors import InputError, StoreError
 from micefleet.locations import Location
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Footprint
-from micefleet.planning.planner import Planner
-from micefleet.planning.survey import Findings
 from micefleet.sampler.block import Block, Memory, Observed, Space
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Shard, fill_determined
@@ -54,17 +52,12 @@ class RunHandle:
     token: str
     footprint: Footprint
     lease: Lease | None = None
-    #: If given, every column gets a model, as filling new rows needs, and these are the survey's findings.
-    every_column: Findings | None = None
+    #: The plan to follow, if it is not the store's own.
+    plan: Plan | None = None
 
     def check_lease(self) -> None:
         if self.lease:
             self.lease.check()
-
-
-def make_plan(spec: RunSpec, prepared: Prepared, every_column: Findings | None = None) -> Plan:
-    planner = Planner(spec.schema, prepared.margins, spec.settings, every_column is not None)
-    return planner.plan(prepared.findings if every_column is None else every_column, spec.geometry.blocks)
 
 
 class WorkerCache:
@@ -200,7 +193,7 @@ def open_cache(
         if (handle.token, scratch_folder) not in _caches:
             handle.check_lease()
             spec = known[0] if known else RunSpec.load(handle.store)
-            plan = known[1] if known else make_plan(spec, Prepared.load(handle.store), handle.every_column)
+            plan = known[1] if known else handle.plan or Prepared.load(handle.store).plan
             cache = _caches[handle.token, scratch_folder] = WorkerCache(handle, spec, plan, scratch_folder)
             if not (known and handle.footprint.small):
                 make_room()

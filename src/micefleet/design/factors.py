@@ -64,7 +64,7 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Indicators:
+class Contrasts:
     factor: Levels
     #: Whether the reference level is left out.
     reduced: bool

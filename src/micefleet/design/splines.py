@@ -1,7 +1,7 @@
 """Curved bases that are fixed once, and then give the same columns for any rows."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,15 +10,18 @@ import numpy as np
 class Spline:
     """Piecewise polynomials between two bounds, and their tangents beyond, where a cubic would shoot off."""
 
-    curve: Any
-    low: float
-    high: float
+    #: Rising, with the bounds at the ends.
+    knots: np.ndarray
+    #: Shape (degree + 1, pieces, curves), highest power first, about each piece's first knot.
+    coefficients: np.ndarray
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        inside = np.clip(x, self.low, self.high)
-        basis = np.ascontiguousarray(self.curve(inside).T)
+        from scipy.interpolate import PPoly
+
+        curve, inside = PPoly.construct_fast(self.coefficients, self.knots), np.clip(x, *self.knots[[0, -1]])
+        basis = np.ascontiguousarray(curve(inside).T)
         beyond = np.flatnonzero(x != inside)
-        basis[:, beyond] += self.curve(inside[beyond], 1).T * (x - inside)[beyond]
+        basis[:, beyond] += curve(inside[beyond], 1).T * (x - inside)[beyond]
         return basis
 
 
@@ -26,8 +29,9 @@ def b_spline(knots: np.ndarray, degree: int) -> Spline:
     """B-splines on rising `knots`, bounds included, less the first, which an intercept supplies."""
     from scipy.interpolate import BSpline
 
-    weights = np.eye(len(knots) + degree - 1)[:, 1:]
-    return Spline(BSpline(np.pad(knots, degree, mode="edge"), weights, degree), knots[0], knots[-1])
+    curve = BSpline(np.pad(knots, degree, mode="edge"), np.eye(len(knots) + degree - 1)[:, 1:], degree)
+    powers = range(degree, -1, -1)
+    return Spline(knots, np.array([curve(knots[:-1], power) / math.factorial(power) for power in powers]))
 
 
 def natural_spline(knots: np.ndarray, centre_on: np.ndarray | None) -> Spline:
@@ -38,7 +42,7 @@ def natural_spline(knots: np.ndarray, centre_on: np.ndarray | None) -> Spline:
     from scipy.interpolate import CubicSpline
 
     def through(heights: np.ndarray) -> Spline:
-        return Spline(CubicSpline(knots, heights, bc_type="natural"), knots[0], knots[-1])
+        return Spline(knots, CubicSpline(knots, heights, bc_type="natural").c)
 
     cardinal = through(np.eye(len(knots)))
     if centre_on is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from micefleet.design.expressions import Values
-from micefleet.design.factors import Indicators, Levels, Numbers, bind_factor
+from micefleet.design.factors import Contrasts, Levels, Numbers, bind_factor
 from micefleet.errors import InputError
 from micefleet.grammar import Node, Product
 from micefleet.limits import MAX_DESIGN_WIDTH
@@ -16,7 +16,7 @@ from micefleet.schema import Margin, Schema
 
 #: Factors by label, each with whether it leaves out its reference level.
 _Coding = dict[str, bool]
-_Block = tuple[Numbers | Indicators, ...]
+_Block = tuple[Numbers | Contrasts, ...]
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def _spans_a_column(node: Node, schema: Schema) -> bool:
     return node.operation == "column"
 
 
-def _coded(factor: Numbers | Levels, reduced: bool) -> Numbers | Indicators:
-    return Indicators(factor, reduced) if isinstance(factor, Levels) else factor
+def _coded(factor: Numbers | Levels, reduced: bool) -> Numbers | Contrasts:
+    return Contrasts(factor, reduced) if isinstance(factor, Levels) else factor
 
 
 def _pieces(factors: Mapping[str, Numbers | Levels]) -> list[_Coding]:

@@ -111,7 +111,7 @@ class Misfit:
     def _separation(
         self, name: str, cases: Cases, seen: np.ndarray, chances: np.ndarray, ordinal: bool
     ) -> str | None:
-        codes, levels = self.evidence.draws[name].details["codes"], seen.argmax(axis=0)
+        codes, levels = self.evidence.draws[name].codes, seen.argmax(axis=0)
         for other in self.evidence.predictors(name):
             if not self.plan.schema[other].categorical or other not in self.groups:
                 continue
@@ -166,7 +166,7 @@ class Misfit:
         self, name: str, cases: Cases, seen: np.ndarray, chances: np.ndarray, predictors: list[str]
     ) -> Iterator[Sign]:
         """The overall disagreement, or else the worst within a group."""
-        codes, residuals = self.evidence.draws[name].details["codes"], seen - chances
+        codes, residuals = self.evidence.draws[name].codes, seen - chances
         variances, worst, sign = np.maximum(chances * (1 - chances), np.square(residuals)), 0.0, None
         for other in [None, *(other for other in predictors if other in self.groups)]:
             groups = np.zeros(len(cases.rows), np.intp) if other is None else self._groups(other, cases)

@@ -68,7 +68,7 @@ def _events(evidence: Evidence, name: str) -> Iterator[Sign]:
             some = f" in {len(reasons)} of {len(chains)} chains" * (len(reasons) < len(chains))
             yield code, f"{cause.format(reasons[0])}{some}; {remedy}"
     for event, (share, cause, remedy) in _TALLIED.items():
-        count = np.mean([int(chain.get(event, "0").split()[0]) for chain in chains])
+        count = np.mean([int(chain.get(event, 0)) for chain in chains])
         if count > (share and max(share * cells, 2)):
             yield event, f"about {max(count, 1):,.0f} of {cells:,.0f} imputed cells {cause}; {remedy}"
 
@@ -130,7 +130,7 @@ def _sparse_levels(evidence: Evidence, name: str) -> Iterator[Sign]:
 
 def _unstable_thresholds(evidence: Evidence, name: str) -> Iterator[Sign]:
     draw, places = evidence.draws[name], evidence.places[name][-10:]
-    if not isinstance(method_named(draw.method), OrdinalMethod) or len(codes := draw.details["codes"]) < 3:
+    if not isinstance(method_named(draw.method), OrdinalMethod) or len(codes := draw.codes) < 3:
         return
     model, noise = evidence.logs[0]["models"][evidence.logs[0]["model"][places[-1]]], []
     for log in evidence.logs:

@@ -5,9 +5,18 @@ from importlib import import_module
 
 from micefleet.errors import InputError, suggestion
 from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
+from micefleet.schema import Kind
 
 __all__ = ["Cases", "Draw", "Method", "Recipients", "Record", "Target", "Training", "method_named"]
 
+DEFAULT_METHODS: dict[Kind, str] = {
+    "continuous": "pmm",
+    "count": "pmm",
+    "datetime": "pmm",
+    "binary": "logreg",
+    "ordinal": "polr",
+    "nominal": "polyreg",
+}
 _BUILT_IN = {
     "norm": "norm.Norm",
     "pmm": "pmm.PredictiveMeanMatching",

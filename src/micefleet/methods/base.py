@@ -104,9 +104,14 @@ class Draw:
     rows: int
     fitted: np.ndarray = field(default_factory=lambda: np.empty(0))
     drawn: np.ndarray = field(default_factory=lambda: np.empty(0))
+    #: The method's own. No other layer reads it.
     details: Record = field(default_factory=dict)
-    #: Fallbacks and warning signs: a reason by code.
+    #: Fallbacks and warning signs: by code, the reason in words.
     events: dict[str, str] = field(default_factory=dict)
+    #: Of a model of levels, those that it can draw.
+    codes: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    #: Of libraries that the draws rest on, beyond those that every method uses.
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +143,17 @@ class Method:
     extrapolates: ClassVar[bool] = False
     #: Whether the method shifts by `Target.delta` on its own scale. If not, the sampler shifts values.
     applies_delta: ClassVar[bool] = False
+    uses_predictors: ClassVar[bool] = True
+    #: Whether it finds curves and interactions without being given their terms.
+    flexible: ClassVar[bool] = False
+    #: Whether it rests on the order of the target's levels.
+    ordered: ClassVar[bool] = False
+    #: Whether its last parameter is the residual standard deviation.
+    has_sigma: ClassVar[bool] = False
+
+    def objection(self, column: Column, levels: int, width: int) -> tuple[str, str] | None:
+        """If it cannot model so many levels from so many design columns: why, and a method that can."""
+        return None
 
     def fit(self, training: Training) -> Draw:
         raise NotImplementedError
@@ -158,9 +174,21 @@ class Method:
         """If known, shape (levels, recipients). The sampler then picks the levels, and never calls `fill`."""
         return None
 
-    def log_likelihood(self, matrix: Matrix, y: np.ndarray, target: Target, draw: Draw) -> np.ndarray:
-        """Of each row, less its upper bound. Only a declared analysis needs it."""
-        raise NotImplementedError
+    def coefficients(self, draw: Draw) -> np.ndarray | None:
+        """Of a regression, as fitted on the standardised design: shape (scores, slots)."""
+        return None
+
+    def fitted_means(self, matrix: Matrix, target: Target, draw: Draw) -> np.ndarray | None:
+        """Of a regression for a number, in working units."""
+        return None
+
+    def fitted_chances(self, matrix: Matrix, draw: Draw) -> np.ndarray | None:
+        """Of a regression for levels: shape (len(draw.codes), rows)."""
+        return None
+
+    def width_errors(self, fitted: np.ndarray, drawn: np.ndarray, levels: int) -> np.ndarray | None:
+        """For each row of logged parameters, how far the draw moved the width of each inner level."""
+        return None
 
     def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
         return [f"parameter {number}" for number in range(len(draw.drawn))]

@@ -7,9 +7,14 @@ from micefleet.methods.likelihood import LikelihoodMethod
 from micefleet.methods.sample import fall_back
 from micefleet.numerics import families
 from micefleet.numerics.jit import kernel
+from micefleet.numerics.matrix import Matrix
+from micefleet.schema import Column
 
 # Past this mean, a search from zero is slow and a corrected normal quantile is as good.
 _LARGE_MEAN = 500.0
+# Times the largest count observed. In a row that also misses a predictor which is modelled as a straight
+# line of the count, the two would otherwise drive each other up without end.
+_HIGHEST_RATE = 1.5
 
 
 class Poisson(LikelihoodMethod):
@@ -19,6 +24,12 @@ class Poisson(LikelihoodMethod):
 
     def family(self, draw: Draw) -> families.Family:
         return families.Poisson()
+
+    def objection(self, column: Column, levels: int, width: int) -> tuple[str, str] | None:
+        return (f"counts too large for {self.name}", "pmm") if column.origin else None
+
+    def fitted_means(self, matrix: Matrix, target: Target, draw: Draw) -> np.ndarray:
+        return families.expected_count(matrix.scores(self.coefficients(draw)))
 
     def fit(self, training: Training) -> Draw:
         rows, positive, total, squares = training.total(_moments)
@@ -30,8 +41,9 @@ class Poisson(LikelihoodMethod):
         return draw
 
     def rates(self, recipients: Recipients, draw: Draw) -> np.ndarray:
-        eta, _ = self.linear_predictors(recipients.matrix, draw.drawn, draw, recipients.target.delta)
-        return families.expected_count(eta)
+        target, (eta, _) = recipients.target, self.linear_predictors(recipients.matrix, draw.drawn, draw)
+        ceiling = np.log(_HIGHEST_RATE * max(target.margin.support[-1], 1))
+        return families.expected_count(np.minimum(eta, ceiling) + target.delta)
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         rates = self.rates(recipients, draw)

@@ -49,6 +49,7 @@ class Forest(Method):
     name = "forest"
     kinds = ("continuous", "count", "datetime", "binary", "ordinal", "nominal")
     uses_donors = True
+    flexible = True
 
     def __init__(self) -> None:
         if find_spec("lightgbm") is None:
@@ -62,7 +63,7 @@ class Forest(Method):
             return fall_back(training, "there is no predictor for trees to split on")
         if (rows := training.total(count_rows)) < _FEWEST_ROWS:
             return fall_back(training, f"{rows} rows are too few for trees")
-        return Draw(self.name, training.slots, rows, details={"versions": self._versions})
+        return Draw(self.name, training.slots, rows, versions=self._versions)
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
         kept, counts = bootstrap(len(cases.matrix), key)

@@ -12,9 +12,11 @@ from micefleet.methods.sample import fall_back
 from micefleet.numerics import families
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matrix import Matrix
+from micefleet.schema import Column
 
 #: Past this many parameters a multinomial model costs too much.
 MOST_PARAMETERS = 2_000
+MOST_LEVELS = 64
 _NUDGE = 0.01
 # In standard errors of a count.
 _FARTHEST = 4
@@ -31,14 +33,22 @@ class LevelMethod(LikelihoodMethod):
     likelihood: ClassVar[type[families.LevelFamily]]
 
     def family(self, draw: Draw) -> families.LevelFamily:
-        return self.likelihood(len(draw.details["codes"]))
+        return self.likelihood(len(draw.codes))
+
+    def objection(self, column: Column, levels: int, width: int) -> tuple[str, str] | None:
+        scores = self.likelihood(max(levels, 2)).scores
+        if levels <= MOST_LEVELS and (scores == 1 or scores * width <= MOST_PARAMETERS):
+            return None
+        limits = f"{MOST_LEVELS} levels and {MOST_PARAMETERS:,} parameters"
+        other = "pmm" if column.kind == "ordinal" else "nearest"
+        return f"{levels:,} levels, but {self.name} is limited to {limits}", other
 
     def fit(self, training: Training) -> Draw:
         counts = training.level_counts()
         codes = np.flatnonzero(counts)
         if len(codes) < 2:
             return fall_back(training, "the rows to fit hold fewer than two levels")
-        draw = Draw(self.name, training.slots, int(counts.sum()), details={"codes": codes})
+        draw = Draw(self.name, training.slots, int(counts.sum()), codes=codes)
         if len(codes) < len(counts):
             draw.details["recoding"] = (np.cumsum(counts > 0) - 1).astype(training.target.column.dtype)
         margin = counts[codes].astype(np.float64)
@@ -89,6 +99,9 @@ class LevelMethod(LikelihoodMethod):
         """Of the levels that occur: shape (levels, rows)."""
         return self.family(draw).probabilities(*self.linear_predictors(matrix, parameters, draw, delta))
 
+    def fitted_chances(self, matrix: Matrix, draw: Draw) -> np.ndarray:
+        return self.chances(matrix, draw.fitted, draw)
+
     def probabilities(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         return self._by_code(recipients.matrix, recipients.target, draw, recipients.target.delta)
 
@@ -98,7 +111,7 @@ class LevelMethod(LikelihoodMethod):
 
     def _by_code(self, matrix: Matrix, target: Target, draw: Draw, delta: float) -> np.ndarray:
         chances = np.zeros((len(target.column.levels), len(matrix)))
-        chances[draw.details["codes"]] = self.chances(matrix, draw.drawn, draw, delta)
+        chances[draw.codes] = self.chances(matrix, draw.drawn, draw, delta)
         return chances
 
 
@@ -136,9 +149,13 @@ class Multinomial(LevelMethod):
 
 class OrdinalMethod(LevelMethod):
     kinds = ("binary", "ordinal")
+    ordered = True
+
+    def width_errors(self, fitted: np.ndarray, drawn: np.ndarray, levels: int) -> np.ndarray:
+        return np.diff((drawn - fitted)[:, 1 - levels :])
 
     def extra_names(self, target: Target, draw: Draw) -> list[str]:
-        labels = [target.column.levels[code] for code in draw.details["codes"]]
+        labels = [target.column.levels[code] for code in draw.codes]
         return [f"{lower}|{upper}" for lower, upper in pairwise(labels)]
 
     def boundaries(self, extras: np.ndarray) -> np.ndarray:
@@ -179,17 +196,21 @@ class ProportionalOdds(OrdinalMethod):
     name = "polr"
     likelihood = families.ProportionalOdds
 
+    def width_errors(self, fitted: np.ndarray, drawn: np.ndarray, levels: int) -> np.ndarray:
+        """It draws the logs of the widths."""
+        return np.log(np.diff(drawn[:, 1 - levels :]) / np.diff(fitted[:, 1 - levels :]))
+
     def fit(self, training: Training) -> Draw:
         memory = training.memory
         if not memory.get("replaced"):
             draw = super().fit(training)
-            if training.starting or draw.method != self.name or len(draw.details["codes"]) < 3:
+            if training.starting or draw.method != self.name or len(draw.codes) < 3:
                 return draw
             if "misfit" not in memory:
                 memory["misfit"] = self._misfit(training, draw)
             if memory["misfit"] < MISFIT:
                 return draw
-            affordable = (len(draw.details["codes"]) - 1) * len(draw.slots) <= MOST_PARAMETERS
+            affordable = (len(draw.codes) - 1) * len(draw.slots) <= MOST_PARAMETERS
             memory["replaced"] = affordable and not training.target.named
         if memory["replaced"]:
             draw = Multinomial().fit(training)

@@ -106,7 +106,7 @@ class LikelihoodMethod(Method):
             hold_dependent=draw.rows > 2 * slopes,
             dependent=_DEPENDENT,
         )
-        shape = f"{self.name} {size} {draw.details.get('codes')}"
+        shape = f"{self.name} {size} {draw.codes}"
         share = max(max(_SAMPLE_ROWS, 40 * size) / draw.rows, _SAMPLE_EVENTS / rarest)
         if training.memory.get("shape") == shape:
             start = _restored(training.memory["optimum"])
@@ -135,13 +135,14 @@ class LikelihoodMethod(Method):
         coefficients, extras = self.family(draw).split(parameters)
         return matrix.scores(coefficients) + delta, extras
 
+    def coefficients(self, draw: Draw) -> np.ndarray:
+        return self.family(draw).split(draw.fitted)[0]
+
     def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
         family = self.family(draw)
         names = [design.names[slot] for slot in draw.slots[not family.has_intercept :]]
         if family.scores > 1:
-            names = [
-                f"{target.column.levels[code]}:{name}" for code in draw.details["codes"][1:] for name in names
-            ]
+            names = [f"{target.column.levels[code]}:{name}" for code in draw.codes[1:] for name in names]
         return names + self.extra_names(target, draw)
 
     def in_own_units(self, parameters: np.ndarray, target: Target, design: Design, draw: Draw) -> np.ndarray:

@@ -25,6 +25,7 @@ class LinearMethod(Method):
     """Parameters are the coefficients, then the residual standard deviation."""
 
     linear = True
+    has_sigma = True
 
     def fit(self, training: Training) -> Draw:
         for precise in (False, True):
@@ -46,6 +47,12 @@ class LinearMethod(Method):
         if training.starting and not fit.penalty and (spread := cross[-1, -1] - cross[0, -1] ** 2 / rows) > 0:
             note_determinants(draw, fit.coefficients[None], fit.residual_squares / spread)
         return draw
+
+    def coefficients(self, draw: Draw) -> np.ndarray:
+        return draw.fitted[None, :-1]
+
+    def fitted_means(self, matrix: Matrix, target: Target, draw: Draw) -> np.ndarray:
+        return target.centre + target.scale * matrix.scores(self.coefficients(draw))[0].astype(np.float64)
 
     def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
         return [*(design.names[slot] for slot in draw.slots), "sigma"]

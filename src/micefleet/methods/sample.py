@@ -12,6 +12,7 @@ class Sample(Method):
     name = "sample"
     kinds = ("continuous", "count", "datetime", "binary", "ordinal", "nominal")
     uses_donors = True
+    uses_predictors = False
 
     def fit(self, training: Training) -> Draw:
         return Draw(self.name, training.slots[:1], training.total(count_rows))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,11 @@ from micefleet.cluster import Workers
 from micefleet.design.expressions import Expression
 from micefleet.errors import DamageError, InputError
 from micefleet.locations import Location
-from micefleet.numerics.blas import single_threaded_blas
-from micefleet.numerics.sums import add
 from micefleet.planning.choices import bind_fit_where
 from micefleet.planning.margins import merge_sketches, resolution, sketch
-from micefleet.planning.planner import Planner
-from micefleet.planning.survey import Survey
-from micefleet.schema import Stripe
+from micefleet.planning.planner import make_plan
+from micefleet.planning.rows import ObservedRows
+from micefleet.schema import Margin, Stripe
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.lease import Lease
 from micefleet.store.observed import ObservedCells, carried_bytes, carried_key, stripe_key
@@ -87,9 +85,8 @@ def _ingest(spec: RunSpec, lease: Lease | None, numbered: tuple[int, Part]) -> S
     return summary
 
 
-def _survey(survey: Survey, spec: RunSpec, numbered: tuple[int, Part]) -> tuple[Any, ...]:
-    with single_threaded_blas():
-        return survey.sums(_read(spec, numbered[1])[1], spec.geometry.span(numbered[0])[0])
+def _working(spec: RunSpec, part: Part) -> dict[str, np.ndarray]:
+    return _read(spec, part)[1]
 
 
 def _saved_summary(store: Location, number: int) -> Summary | None:
@@ -120,17 +117,19 @@ class Ingestion:
 
     def prepare(self, lease: Lease | None) -> Prepared:
         """Read the stripes that the store lacks. With no lease, read all and write nothing."""
-        spec, prepared, total = self.spec, self.take_in(lease), None
-        survey = Planner(spec.schema, prepared.margins, spec.settings).survey()
-        if survey.needed:
-            for sums in self.workers.map(
-                partial(_survey, survey, spec), self._parts(range(spec.geometry.stripes))
-            ):
-                total = add(total, sums)
-        return replace(prepared, findings=survey.conclude(total)) if total else prepared
+        spec, (margins, fingerprint, has_carried) = self.spec, self.take_in(lease)
+        rows = ObservedRows(
+            spec.geometry,
+            lambda: (part for _, part in self._parts(range(spec.geometry.stripes))),
+            partial(_working, spec),
+            self.workers.map,
+        )
+        return Prepared(
+            margins, fingerprint, has_carried, make_plan(spec.schema, margins, spec.settings, rows)
+        )
 
-    def take_in(self, lease: Lease | None) -> Prepared:
-        """`prepare`, without the survey."""
+    def take_in(self, lease: Lease | None) -> tuple[dict[str, Margin], str, bool]:
+        """`prepare`, without the plan: the margins, the fingerprint, and whether any column is carried."""
         digest, carried = xxhash.xxh3_128(), []
 
         def sketches() -> Iterator[Any]:
@@ -139,7 +138,7 @@ class Ingestion:
                 carried.append(CARRIED in summary["digests"])
                 yield summary["sketches"]
 
-        return Prepared(merge_sketches(sketches()), {}, digest.hexdigest(), any(carried))
+        return merge_sketches(sketches()), digest.hexdigest(), any(carried)
 
     def _summaries(self, lease: Lease | None) -> Iterator[Summary]:
         stripes, work = self.spec.geometry.stripes, partial(_ingest, self.spec, lease)

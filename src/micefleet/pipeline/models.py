@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,19 +12,17 @@ import xxhash
 from micefleet.cluster import Workers
 from micefleet.cluster.placement import PlacedBlocks
 from micefleet.cluster.revisit import revisit
-from micefleet.cluster.worker_cache import make_plan
 from micefleet.errors import DamageError, InputError, StoreError
 from micefleet.locations import Location
 from micefleet.methods import Record
-from micefleet.numerics.blas import single_threaded_blas
-from micefleet.numerics.sums import add
 from micefleet.pipeline.finished import Finished
-from micefleet.planning.planner import Planner
-from micefleet.planning.survey import Findings, Survey
+from micefleet.planning.planner import make_plan
+from micefleet.planning.rows import ObservedRows
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.frozen import freeze
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Fill, Shard
+from micefleet.store import plans
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.observed import ObservedCells, read_carried
 from micefleet.store.sealed import load_record, overlapped, save_record
@@ -45,17 +43,13 @@ class Models:
     spec: RunSpec
     prepared: Prepared
     digest: str
-    findings: Findings
+    plan: Plan
     #: The column that keys each row's random numbers.
     id_column: str | None
     #: What `freeze` gave for each chain.
     chains: list[Record] = field(default_factory=list)
     #: Whether workers can read the chains from the store.
     saved: bool = False
-
-    @cached_property
-    def plan(self) -> Plan:
-        return make_plan(self.spec, self.prepared, self.findings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.saved:
@@ -71,7 +65,15 @@ def _key(digest: str, part: int | str) -> str:
 def _on_worker(url: str, digest: str, m: int) -> Models:
     store = Location(url)
     shared, *chains = (load_record(store, _key(digest, part)) for part in ("shared", *range(m)))
-    return Models(url, RunSpec.load(store), Prepared.load(store), digest, **shared, chains=chains, saved=True)
+    return Models(
+        url,
+        RunSpec.load(store),
+        Prepared.load(store),
+        digest,
+        **plans.from_record(shared),
+        chains=chains,
+        saved=True,
+    )
 
 
 def models_of(run: Finished, workers: Workers) -> Models:
@@ -100,13 +102,13 @@ def models_of(run: Finished, workers: Workers) -> Models:
         return record
 
     shared = find("shared") or keep(
-        "shared", {"findings": _findings(run, workers), "id_column": _id_column(run)}
+        "shared", plans.to_record({"plan": _plan_every_column(run, workers), "id_column": _id_column(run)})
     )
-    models = Models(store.url, spec, run.prepared, digest, **shared)
+    models = Models(store.url, spec, run.prepared, digest, **plans.from_record(shared))
     chains = dict(enumerate(overlapped(store, find, range(run.m))))
     if missing := [chain for chain, record in chains.items() if record is None]:
         task = partial(_freeze, run.sweeps + 1)
-        fitted = revisit(store, spec, models.plan, workers, missing, task, run.sweeps, models.findings)
+        fitted = revisit(store, spec, models.plan, workers, missing, task, run.sweeps, own_plan=False)
         for chain, record in zip(missing, fitted, strict=True):
             chains[chain] = keep(chain, record)
     models.chains, models.saved = list(chains.values()), writable
@@ -121,18 +123,11 @@ def _donations(fill: Fill, group: range, shard: Shard) -> list[Any]:
     return list(shard.donations(fill, group).items())
 
 
-def _findings(run: Finished, workers: Workers) -> Findings:
-    spec, total = run.spec, None
-    survey = Planner(spec.schema, run.prepared.margins, spec.settings, every_column=True).survey()
-    cells = ObservedCells(run.store, spec.schema, spec.geometry)
-    for sums in workers.map(partial(_survey, survey, cells), range(cells.geometry.stripes * survey.needed)):
-        total = add(total, sums)
-    return survey.conclude(total) if total else {}
-
-
-def _survey(survey: Survey, cells: ObservedCells, number: int) -> tuple[Any, ...]:
-    with single_threaded_blas():
-        return survey.sums(cells.working(number), cells.geometry.span(number)[0])
+def _plan_every_column(run: Finished, workers: Workers) -> Plan:
+    schema, geometry = run.spec.schema, run.spec.geometry
+    read = ObservedCells(run.store, schema, geometry).working
+    rows = ObservedRows(geometry, partial(range, geometry.stripes), read, workers.map)
+    return make_plan(schema, run.prepared.margins, run.spec.settings, rows, every_column=True)
 
 
 def _id_column(run: Finished) -> str | None:
@@ -142,7 +137,7 @@ def _id_column(run: Finished) -> str | None:
         return None
     carried, merits = read_carried(run.store, 0), {}
     for column in columns:
-        if (texts := id_texts(carried[column.name])) is not None and column.reason != "it is free text":
+        if (texts := id_texts(carried[column.name])) is not None and column.notes[0].code != "free_text":
             distinct = len(texts.drop_null().unique())
             if distinct * _ROWS_PER_ID >= len(texts):
                 merits[column.name] = not pa.types.is_temporal(carried[column.name].type), distinct

@@ -11,6 +11,7 @@ import numpy as np
 from micefleet.cluster import Workers
 from micefleet.errors import InputError
 from micefleet.locations import Location
+from micefleet.notes import Note
 from micefleet.pipeline import preflight
 from micefleet.pipeline.ingestion import Ingestion
 from micefleet.pipeline.models import Models
@@ -19,12 +20,12 @@ from micefleet.pipeline.whole_run import writable
 from micefleet.planning.choices import bind_rules
 from micefleet.planning.footprint import cut, readable
 from micefleet.sampler.frozen import FrozenChain, NewRows
-from micefleet.sampler.plan import Plan
+from micefleet.sampler.plan import Plan, describe_column
 from micefleet.schema import Margin, Schema
 from micefleet.settings.read_options import Reading
 from micefleet.store import layout
 from micefleet.store.completed import CompletedTables
-from micefleet.store.layout import RunSpec
+from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.observed import ObservedCells, read_carried
 from micefleet.tables import conform
 from micefleet.tables.identities import id_texts, row_identities
@@ -74,21 +75,18 @@ def apply(
         elif RunSpec.find(out) != known:
             raise InputError(f"Another run has just written to {out}; run again to compare with it.")
         spec.save(lease.store)
-        prepared = ingestion.take_in(lease)
+        margins, fingerprint, has_carried = ingestion.take_in(lease)
         outcome = {
             "m": m,
             "sweeps": 0,
             "convergence": {"converged": None},
             "placement": "stripes",
             "seconds": {"reading": time.monotonic() - began},
-            **_describe(models, spec.schema, prepared.margins),
+            **_describe(models, spec.schema, margins),
         }
-        margins = {
-            name: _widened(own, models.prepared.margins[name]) for name, own in prepared.margins.items()
-        }
-        prepared = replace(
-            prepared, margins=margins, findings={"selected": models.findings.get("selected", {})}
-        )
+        margins = {name: _widened(own, models.prepared.margins[name]) for name, own in margins.items()}
+        steps = {name: step for name, step in models.plan.steps.items() if margins[name].missing}
+        prepared = Prepared(margins, fingerprint, has_carried, replace(models.plan, steps=steps))
         prepared.save(lease.store)
         tables = completed_tables(lease.store, spec, prepared, m)
         write = partial(_fill_stripe, models, tables)
@@ -131,22 +129,19 @@ def _unseen(models: Models, name: str, levels: int) -> np.ndarray:
 
 
 def _describe(models: Models, schema: Schema, margins: Mapping[str, Margin]) -> dict[str, Any]:
-    methods = {each["column"]: each["method"] or "derive" for each in models.plan.describe()}
+    methods = {each["column"]: str(each["method"] or "derive") for each in models.plan.describe()}
     columns, unseen = [], {}
     for column in schema.columns:
-        name, note = column.name, column.reason
+        name, notes = column.name, []
         missing = margins[name].missing if column.modelled else column.missing
         if column.categorical and (
-            rows := margins[name].counts[_unseen(models, name, len(column.levels))].sum()
+            rows := int(margins[name].counts[_unseen(models, name, len(column.levels))].sum())
         ):
-            unseen[name], note = (
-                int(rows),
-                f"levels that training never saw were left as they are in {rows:,} rows",
-            )
+            unseen[name] = rows
+            text = f"levels that training never saw were left as they are in {rows:,} rows"
+            notes.append(Note("unseen_levels", text, {"rows": rows}))
         method = methods[name] if column.modelled and missing else ""
-        columns.append(
-            {"column": name, "kind": column.kind, "missing": missing, "method": method, "note": note}
-        )
+        columns.append(describe_column(column, missing, method, notes))
     key = models.id_column if models.id_column and models.id_column in schema else None
     return {
         "columns": columns,

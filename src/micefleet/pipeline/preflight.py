@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from micefleet.cluster import Workers
-from micefleet.cluster.worker_cache import make_plan
 from micefleet.errors import InputError
 from micefleet.locations import Location
 from micefleet.pipeline.ingestion import Ingestion
@@ -38,7 +37,7 @@ def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
     ingestion = identify(open_input(table, settings, workers), settings, workers, silent)
     spec = ingestion.spec
     footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity())
-    return Inspection(spec.schema, make_plan(spec, ingestion.prepare(None)), footprint)
+    return Inspection(spec.schema, ingestion.prepare(None).plan, footprint)
 
 
 def _local_root(table: Any) -> Path | None:

@@ -58,7 +58,7 @@ def verify(run: Finished, plan: Plan, chains: Sequence[int], workers: Workers) -
         try:
             records[chain] = Checkpoint(store, geometry, chain, run.sweeps).record()
         except DamageError as error:
-            problems.append(f"Chain {chain}: {integrity.cause(error)}.")
+            problems.append(f"Chain {chain}: {error.problem}.")
         else:
             audit |= write_audit(store, chain, records[chain]["log"], existing=True)
     tables = completed_tables(store, run.spec, run.prepared, run.m)
@@ -78,7 +78,7 @@ def verify(run: Finished, plan: Plan, chains: Sequence[int], workers: Workers) -
             replayed += not reason
             reasons[chain] = reason
     except DamageError as error:
-        problems.append(f"The chains cannot be replayed: {integrity.cause(error)}.")
+        problems.append(f"The chains cannot be replayed: {error.problem}.")
     for chain, record in records.items():
         if reasons.get(chain) != "":
             problems += integrity.check_log(store, chain, record["log"], "checkpoint")
@@ -113,7 +113,7 @@ def _check_stripe(
             raise damaged(tables.store, carried_key(number), "was altered")
     except DamageError as error:
         start, stop = tables.geometry.span(number)
-        problems.append(f"Rows {start} to {stop - 1}: {integrity.cause(error)}.")
+        problems.append(f"Rows {start} to {stop - 1}: {error.problem}.")
     return list(dict.fromkeys(problems))
 
 
@@ -122,7 +122,7 @@ def _other_environment(record: Record) -> str:
     # A method that rests on a library of its own notes the version in its draws.
     libraries: dict[str, str] = {}
     for draw in record["draws"].values():
-        libraries |= draw["details"].get("versions", {})
+        libraries |= draw["versions"]
     here = numeric_environment() | {name: version(name) for name in libraries}
     return ", ".join(
         f"{key} was {value} and is now {here.get(key)}"
@@ -192,7 +192,7 @@ def reconstruct(
                 f"Chain {chain} ran in another numeric environment ({reason}), so its draws cannot be "
                 "repeated here; use the environment in the manifest."
             )
-        raise DamageError(f"The replay of chain {chain} differs from its audit log; run verify to see where.")
+        raise StoreError(f"The replay of chain {chain} differs from its audit log; run verify to see where.")
     return found
 
 
@@ -207,7 +207,7 @@ def _reconstruct(
         if step.name == name:
             break
     # The column's fill waits for the flush, so until then the blocks are as the fit saw them.
-    fill = Fill(name, chain.draws[name], 0, completed=plan.steps[name].compatible and sweep > 0)
+    fill = Fill(name, chain.draws[name], 0, completed=plan.steps[name].fits_completed and sweep > 0)
     found = blocks.visit(partial(_rows, "fitted", fill, wanted))
     chain.flush()
     return found + blocks.visit(partial(_rows, "drawn", fill, wanted)), chain.log.to_record()[

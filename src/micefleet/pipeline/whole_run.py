@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from micefleet.cluster import Workers
-from micefleet.cluster.worker_cache import RunHandle, make_plan
+from micefleet.cluster.worker_cache import RunHandle
 from micefleet.errors import DamageError, InputError
 from micefleet.locations import Location
 from micefleet.pipeline import preflight
@@ -17,7 +17,6 @@ from micefleet.pipeline.fleet import Fleet, SubmitChain
 from micefleet.pipeline.ingestion import Ingestion, summary_key
 from micefleet.pipeline.publication import finish
 from micefleet.planning.footprint import estimate, readable
-from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 from micefleet.store import layout
@@ -74,7 +73,7 @@ def impute(
         )
     if claimed and overwrite:
         # Settings that only the rows can fault must fail before the old run is gone.
-        make_plan(spec, ingestion.prepare(None))
+        ingestion.prepare(None)
 
     with writable(out) as lease:
         workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
@@ -87,7 +86,8 @@ def impute(
             return
         handle, mended = RunHandle(lease.store, lease.token, footprint, lease), set[str]()
         while True:
-            prepared, plan = _prepare(ingestion, lease, fresh=not (known or mended))
+            prepared = _prepare(ingestion, lease, fresh=not (known or mended))
+            plan = prepared.plan
             prepared_at = time.monotonic()
             fleet = Fleet(handle, spec, plan, settings.m, workers, progress, submit_chain, continue_from)
             try:
@@ -101,14 +101,14 @@ def impute(
                 }
                 return finish(lease, spec, prepared, plan, outcome, earlier, workers, progress)
             except DamageError as error:
-                if str(error) in mended or not _discard(lease.store, error):
+                if error.key in mended or not _discard(lease.store, error):
                     raise
-                mended.add(str(error))
+                mended.add(error.key)
 
 
 def _discard(store: Location, error: DamageError) -> bool:
     """Forget a damaged stripe or checkpoint, so that it is made again from the input."""
-    if stripe := re.match(rf"{re.escape(store.url)}/(state/observed|carried)/(\d+)", str(error)):
+    if stripe := error.store == store.url and re.match(r"(state/observed|carried)/(\d+)", error.key):
         store.delete([summary_key(int(stripe[2]))])
     return bool(stripe) or discard_damaged(store, error)
 
@@ -146,23 +146,21 @@ def _is_done(known: RunSpec, manifest: dict[str, Any] | None, settings: Settings
     return bool(manifest and manifest["m"] == settings.m)
 
 
-def _prepare(ingestion: Ingestion, lease: Lease, fresh: bool) -> tuple[Prepared, Plan]:
+def _prepare(ingestion: Ingestion, lease: Lease, fresh: bool) -> Prepared:
     store, spec = lease.store, ingestion.spec
     if not fresh and not ingestion.missing_stripes(store):
         with suppress(DamageError):
-            prepared = Prepared.load(store)
-            return prepared, make_plan(spec, prepared)
+            return Prepared.load(store)
     # The stamp too, so that stripes are never trusted for files that they did not come from.
     spec.save(store)
     try:
         prepared = ingestion.prepare(lease)
-        plan = make_plan(spec, prepared)
     except InputError:
         if fresh:
             layout.erase(store)
         raise
     prepared.save(store)
-    return prepared, plan
+    return prepared
 
 
 @contextmanager

@@ -6,22 +6,13 @@ import numpy as np
 
 from micefleet.design.expressions import Expression, level_code
 from micefleet.errors import InputError
-from micefleet.methods import method_named
-from micefleet.methods.levels import MOST_PARAMETERS, LevelMethod
-from micefleet.planning.encoder import MOST_INDICATORS, has_many_levels
+from micefleet.methods import DEFAULT_METHODS, method_named
+from micefleet.notes import Note
 from micefleet.sampler.plan import Rule
-from micefleet.schema import Column, Kind, Margin, Schema
+from micefleet.schema import Column, Margin, Schema
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.settings.imputation import as_expression
 
-DEFAULT_METHODS: dict[Kind, str] = {
-    "continuous": "pmm",
-    "count": "pmm",
-    "datetime": "pmm",
-    "binary": "logreg",
-    "ordinal": "polr",
-    "nominal": "polyreg",
-}
 _MODEL_KEYS = ("method", "predictors", "exclude", "delta")
 
 
@@ -78,28 +69,21 @@ def named_method(column: Column, settings: Settings) -> str | None:
     return settings.column(column.name).method or settings.methods.get(column.kind)
 
 
-def choose_method(column: Column, margin: Margin, settings: Settings, width: int) -> tuple[str, str]:
+def choose_method(column: Column, margin: Margin, settings: Settings, width: int) -> tuple[str, Note | None]:
     """The method for a model of `width` design columns, and a note if it is not the one expected."""
-    named, note = named_method(column, settings), ""
-    method, levels = named or DEFAULT_METHODS[column.kind], np.count_nonzero(margin.counts)
-    too_large = has_many_levels(column, margin) or (
-        method == "polyreg" and (levels - 1) * width > MOST_PARAMETERS
-    )
-    if too_large and isinstance(method_named(method), LevelMethod):
-        other = "pmm" if column.kind == "ordinal" else "nearest"
+    named, note = named_method(column, settings), None
+    method, levels = named or DEFAULT_METHODS[column.kind], int(np.count_nonzero(margin.counts))
+    if objection := method_named(method).objection(column, levels, width):
+        cause, other = objection
         if named and margin.missing:
-            raise InputError(
-                f"Column {column.name!r} has {levels:,} levels, but {method} is limited to {MOST_INDICATORS} "
-                f"levels and {MOST_PARAMETERS:,} parameters; use {other}."
-            )
-        method, note = other, f"too many levels or parameters for {method}, so {other} is used"
+            raise InputError(f"Column {column.name!r} has {cause}; use {other}.")
+        note = Note("method_replaced", f"it has {cause}, so {other} is used", {"method": method})
+        method = other
     if settings.column(column.name).delta and column.categorical and not method_named(method).applies_delta:
         raise InputError(
             f"Column {column.name!r} has a delta, but {method} has no log odds to shift; "
             f"use {DEFAULT_METHODS[column.kind]}."
         )
-    if method in ("poisson", "negbin") and column.origin:
-        raise InputError(f"Column {column.name!r} holds counts too large for {method}; use pmm.")
     return method, note
 
 

@@ -1,6 +1,7 @@
 """Whether imputation took account of a term of an analysis. One that it ignored is biased towards zero."""
 
 from micefleet.design.terms import Term
+from micefleet.methods import method_named
 from micefleet.sampler.plan import Plan, Step
 
 
@@ -13,7 +14,9 @@ def ignores(plan: Plan, outcome: str, term: Term) -> bool:
         elif step.compatible and plan.outcome and plan.outcome.name == outcome:
             respected = _models(plan, plan.outcome, term)
         else:
-            respected = (term.plain or step.target.method == "forest") and _reads(plan, step, outcome)
+            respected = (term.plain or method_named(step.target.method).flexible) and _reads(
+                plan, step, outcome
+            )
         if not respected:
             return True
     return False
@@ -26,7 +29,7 @@ def _reads(plan: Plan, step: Step, name: str) -> bool:
 
 
 def _models(plan: Plan, step: Step, term: Term) -> bool:
-    if term.plain or step.target.method == "forest":
+    if term.plain or method_named(step.target.method).flexible:
         return all(_reads(plan, step, name) for name in term.columns)
     factors = set(term.label.split(":"))
     return any(set(field.label.split(":")) == factors for field in plan.design.fields_in(step.slots))

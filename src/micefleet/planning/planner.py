@@ -9,10 +9,13 @@ from micefleet.design.fields import Design, fence
 from micefleet.errors import InputError
 from micefleet.limits import MAX_DESIGN_WIDTH
 from micefleet.methods import Target, method_named
+from micefleet.methods.analysis import ANALYSIS_METHODS
+from micefleet.notes import Note
 from micefleet.planning.choices import bind_fit_where, bind_rules, choose_method, named_method
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.predictors import Predictors
+from micefleet.planning.rows import ObservedRows
 from micefleet.planning.survey import Findings, Survey
 from micefleet.sampler.plan import Plan, Rule, SlowPair, Step
 from micefleet.schema import Margin, Schema
@@ -25,13 +28,27 @@ class _Model:
     #: Fields, by number.
     predictors: list[int]
     response: int | None
+    of_analysis: bool = False
 
 
-class Planner:
+def make_plan(
+    schema: Schema,
+    margins: Mapping[str, Margin],
+    settings: Settings,
+    rows: ObservedRows,
+    every_column: bool = False,
+) -> Plan:
     """With `every_column`, complete columns get a model too, as filling new rows needs."""
+    planner = _Planner(schema, margins, settings, every_column)
+    survey = planner.survey()
+    return planner.plan(
+        survey.conclude(rows.total(survey.sums)) if survey.needed else {}, rows.geometry.blocks
+    )
 
+
+class _Planner:
     def __init__(
-        self, schema: Schema, margins: Mapping[str, Margin], settings: Settings, every_column: bool = False
+        self, schema: Schema, margins: Mapping[str, Margin], settings: Settings, every_column: bool
     ) -> None:
         self.schema, self.settings = schema, settings
         self.rules, self.fit_where = bind_rules(schema, settings), bind_fit_where(schema, settings)
@@ -53,12 +70,14 @@ class Planner:
 
     def plan(self, findings: Findings, blocks: int) -> Plan:
         predictors = Predictors(self.encoder, self.dependencies, self.settings, findings)
-        notes: dict[str, list[str]] = {column.name: [] for column in self.schema.modelled}
+        notes: dict[str, list[Note]] = {column.name: [] for column in self.schema.modelled}
         models = {name: self._model(name, predictors, notes[name]) for name in self.targets}
         outcome, analysis = predictors.outcome, None
         if outcome and self.settings.analysis:
-            method = {"gaussian": "norm", "binomial": "logreg"}[self.settings.analysis.family]
-            analysis = _Model(method, predictors.of(outcome), predictors.as_number(outcome, needed=False))
+            method = ANALYSIS_METHODS[self.settings.analysis.family]
+            analysis = _Model(
+                method, predictors.of(outcome), predictors.as_number(outcome, needed=False), True
+            )
         slow_pairs = {name: SlowPair(**pair) for name, pair in findings.get("slow_pairs", {}).items()}
         steps = _Steps(self, predictors, slow_pairs)
 
@@ -75,7 +94,8 @@ class Planner:
             if not column.categorical and (limits := fence(self.margins[column.name]))
         }
         for name, (low, high) in fences.items():
-            notes[name].append(f"rows outside {low:.3g} to {high:.3g} are not fitted on")
+            text = f"rows outside {low:.3g} to {high:.3g} are not fitted on"
+            notes[name].append(Note("outliers", text, {"low": low, "high": high}))
         return Plan(
             self.schema,
             self.margins,
@@ -88,7 +108,7 @@ class Planner:
             steps.make(outcome, analysis, set()) if outcome and analysis else None,
             self.fit_where,
             fences,
-            {name: "; ".join(each) for name, each in notes.items() if each},
+            {name: tuple(each) for name, each in notes.items() if each},
             {
                 name: pair
                 for name, pair in slow_pairs.items()
@@ -100,12 +120,13 @@ class Planner:
         """Of columns with as many gaps, the coarser comes later, since it may be a recoding of the finer."""
         return self.margins[name].missing, -(len(self.schema[name].levels) or math.inf)
 
-    def _model(self, name: str, predictors: Predictors, notes: list[str]) -> _Model:
+    def _model(self, name: str, predictors: Predictors, notes: list[Note]) -> _Model:
         fields = predictors.of(name)
         width = 1 + sum(len(predictors.fields[number].names) for number in fields)
         method, note = choose_method(self.schema[name], self.margins[name], self.settings, width)
         notes += [note] if note else []
-        notes += [f"{count} predictors selected"] if (count := predictors.selects(name)) else []
+        if count := predictors.selects(name):
+            notes.append(Note("predictors_selected", f"{count} predictors selected", {"count": count}))
         return _Model(method, fields, predictors.as_number(name, needed=method_named(method).linear))
 
 
@@ -118,7 +139,7 @@ def _within_gate(margin: Margin, rule: Rule) -> Margin:
 class _Steps:
     """Makes steps, once every field is known."""
 
-    def __init__(self, planner: Planner, predictors: Predictors, slow_pairs: Mapping[str, SlowPair]) -> None:
+    def __init__(self, planner: _Planner, predictors: Predictors, slow_pairs: Mapping[str, SlowPair]) -> None:
         self._slow_pairs = slow_pairs
         self._planner, self._predictors, self.design = planner, predictors, Design(tuple(predictors.fields))
         if self.design.size > MAX_DESIGN_WIDTH:
@@ -146,7 +167,9 @@ class _Steps:
         return {number for name in names for number in self._readers[name]}
 
     def reads(self, model: _Model, name: str) -> bool:
-        return model.method != "sample" and not self.fields_reading(name).isdisjoint(model.predictors)
+        return method_named(model.method).uses_predictors and not self.fields_reading(name).isdisjoint(
+            model.predictors
+        )
 
     def make(self, name: str, model: _Model, unfilled: set[int]) -> Step:
         dependencies, outcome = self._planner.dependencies, self._predictors.outcome
@@ -163,6 +186,7 @@ class _Steps:
             tuple(sorted(self.fields_reading(name, *downstream))),
             dependencies.guards(name),
             compatible,
+            fits_completed=compatible or model.of_analysis,
         )
 
     def _target(self, name: str, model: _Model) -> Target:

@@ -61,7 +61,7 @@ def effects(evidence: Evidence, name: str, most: int) -> list[tuple[str, float]]
     skipped, found = int(parameters[0] != "Intercept" and len(coefficients) == 1), []
     for place in evidence.strongest(name):
         score = int(np.abs(coefficients[:, place]).argmax())
-        codes = draw.details["codes"][[0, score + 1]] if len(coefficients) > 1 else []
+        codes = draw.codes[[0, score + 1]] if len(coefficients) > 1 else []
         if (
             evidence.is_common(draw.slots[place])
             and (target.margin.counts[list(codes)] >= FEWEST_SHOWN).all()

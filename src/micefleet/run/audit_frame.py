@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from micefleet.run.stored import StoredRun
-from micefleet.sampler.log import VECTORS, unpack_vectors
+from micefleet.sampler.log import VECTORS, unpack_vectors, worded
 
 _COLUMNS = (
     *("chain", "sweep", "column", "method", "predictors", "rows_fitted", "fitted", "drawn"),
@@ -54,5 +54,5 @@ def _entries(
             },
             **{key: dict(zip(labels[key], vectors[key][place].tolist(), strict=False)) for key in VECTORS},
             "checksum": f"{log['checksum'][place]:016x}",
-            "fallback": "; ".join(f"{code}: {reason}" for code, reason in events.items()),
+            "fallback": "; ".join(f"{code}: {worded(code, event)}" for code, event in events.items()),
         }

@@ -7,7 +7,6 @@ from typing import Any
 
 from micefleet.cluster import Workers, connect
 from micefleet.cluster.thread_workers import ThreadWorkers
-from micefleet.cluster.worker_cache import make_plan
 from micefleet.errors import InputError
 from micefleet.locations import Location
 from micefleet.methods import Record
@@ -36,9 +35,9 @@ class StoredRun:
         # Read now, so that they belong to the same run as the manifest.
         self.spec, self.prepared = RunSpec.load(store), Prepared.load(store)
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
-        return make_plan(self.spec, self.prepared)
+        return self.prepared.plan
 
     @cached_property
     def tables(self) -> CompletedTables:

@@ -11,6 +11,7 @@ import numpy as np
 
 from micefleet.design.fields import Design
 from micefleet.methods import Cases, Draw, Record, Target, method_named
+from micefleet.methods.analysis import draw_analysis
 from micefleet.methods.base import Summary
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
@@ -86,36 +87,29 @@ class Chain:
     def fit(self, step: Step, sweep: int, repeat: int = 0) -> Fill:
         """Draw a model from the current values, and return the order to fill from it."""
         identity = (self.plan.seed, self.number, sweep - repeat, self.plan.schema.positions[step.name])
-        rng, compatible, outcome = generator(*identity, "parameters"), step.compatible and sweep > 0, None
-        if compatible and self.plan.outcome:
-            outcome = self._draw(self.plan.outcome, "analysis", rng, starting=False, completed=True)
-            if outcome.method != self.plan.outcome.target.method:
-                outcome = None
-        draw = self._draw(step, f"column {step.name}", rng, not (sweep or repeat), compatible)
-        if step.guards and step.target.column.categorical and not method_named(draw.method).uses_donors:
-            self._reweight_unanswered(step, draw)
-        return Fill(step.name, draw, derive_key(*identity), outcome, compatible)
+        rng, outcome = generator(*identity, "parameters"), None
+        if step.compatible and sweep and self.plan.outcome:
+            outcome = draw_analysis(self._training(self.plan.outcome, "analysis", rng, sweep, repeat))
+        training = self._training(step, f"column {step.name}", rng, sweep, repeat)
+        draw = method_named(step.target.method).fit(training)
+        weighed = step.guards and step.target.column.categorical and not method_named(draw.method).uses_donors
+        weights = self._unanswered_weights(step, draw) if weighed else None
+        return Fill(step.name, draw, derive_key(*identity), outcome, training.completed, weights)
 
-    def _reweight_unanswered(self, step: Step, draw: Draw) -> None:
+    def _unanswered_weights(self, step: Step, draw: Draw) -> np.ndarray | None:
         """An observed answer reveals that its gate was open, so the rows with none are more often closed.
 
         Weigh each level, in those rows, by the share of its expected rows that were not revealed.
         """
-        if (
-            self.plan.margins[step.name].missing
-            and (counts := self.ask(RevealedQuery(step.name, draw))) is not None
-        ):
-            expected, revealed = counts
-            draw.details["silence"] = np.clip(1 - revealed / (expected + 1), 0.01, 1)
+        counts = self.ask(RevealedQuery(step.name, draw)) if self.plan.margins[step.name].missing else None
+        return None if counts is None else np.clip(1 - counts[1] / (counts[0] + 1), 0.01, 1)
 
-    def _draw(
-        self, step: Step, owner: str, rng: np.random.Generator, starting: bool, completed: bool
-    ) -> Draw:
+    def _training(
+        self, step: Step, owner: str, rng: np.random.Generator, sweep: int, repeat: int
+    ) -> "_Training":
+        starting, completed = not (sweep or repeat), step.fits_completed and sweep > 0
         memory = {} if starting else self._memories.setdefault(owner, {})
-        training = _Training(
-            self, step.target, self.plan.design, step.slots, rng, memory, starting, completed
-        )
-        return method_named(step.target.method).fit(training)
+        return _Training(self, step.target, self.plan.design, step.slots, rng, memory, starting, completed)
 
     def flush(self) -> None:
         if self._pending:

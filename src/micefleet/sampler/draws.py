@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from micefleet.methods import Draw, Recipients, Record, method_named
+from micefleet.methods.analysis import analysis_model
 from micefleet.numerics.matching import snap
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise, pick_levels
@@ -31,6 +32,7 @@ class Drawing:
     pool: Record
     #: The drawn model of the declared analysis, if draws must be compatible with it.
     outcome: Draw | None = None
+    level_weights: np.ndarray | None = None
     tally: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -113,9 +115,7 @@ class Drawing:
         matrix, y = Matrix.whole(self.block.x.take(rows), self.outcome.slots), trial[analysis.name]
         for number in self.step.fields:
             matrix.x.write(matrix.rows, design.spans[number].start, design.fields[number].encode(trial))
-        likelihood = method_named(self.outcome.method).log_likelihood(
-            matrix, y, analysis.target, self.outcome
-        )
+        likelihood = analysis_model(analysis.target).log_likelihood(matrix, y, analysis.target, self.outcome)
         return np.where(np.isnan(y), 0.0, likelihood)
 
     def _log_acceptances(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -132,8 +132,8 @@ class Drawing:
         stuck = np.isinf(logs).all(axis=0)
         self._count_unmet(stuck)
         logs[:, stuck] = np.where(self.target.margin.counts[: len(logs), None], 0, -np.inf)
-        if (silence := self.draw.details.get("silence")) is not None:
-            logs[: len(silence)] += np.log(silence)[:, None] * free
+        if (weights := self.level_weights) is not None:
+            logs[: len(weights)] += np.log(weights)[:, None] * free
         return (chances + 1e-200) * np.exp(logs - logs.max(axis=0))
 
     def expected_and_revealed(self, rows: np.ndarray, noise: Noise) -> np.ndarray | None:

@@ -47,7 +47,13 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
             stride = max(1, -(-sum(len(each[0]) for each in given.values()) // most))
             given = {number: tuple(part[::stride].copy() for part in each) for number, each in given.items()}
             pool = Shard(plan, []).pool(replace(fill, donations=given), group)
-        return {"draw": vars(fill.draw), "outcome": fill.outcome and vars(fill.outcome), "pool": pool}
+        outcome = fill.outcome and vars(fill.outcome)
+        return {
+            "draw": vars(fill.draw),
+            "outcome": outcome,
+            "level_weights": fill.level_weights,
+            "pool": pool,
+        }
 
     return {
         "starts": [
@@ -133,9 +139,8 @@ class FrozenChain:
                 if name in block.imputed:
                     key = derive_key(self.plan.seed, self.number, "new rows", sweep, name)
                     outcome = Draw(**model["outcome"]) if model["outcome"] else None
-                    fill_block(
-                        block, Fill(name, Draw(**model["draw"]), key, outcome), model["pool"], track=False
-                    )
+                    fill = Fill(name, Draw(**model["draw"]), key, outcome, False, model["level_weights"])
+                    fill_block(block, fill, model["pool"], track=False)
 
 
 class NewRows:

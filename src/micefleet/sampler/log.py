@@ -24,10 +24,15 @@ SCALARS = {
 }
 #: Of varying length, so saved end to end beside `NAME_length`.
 VECTORS = ("fitted", "drawn", "shares")
-_TALLIES = {
+TALLIES = {
     "beyond_donors": "cells were predicted well beyond every donor",
     "rules_unmet": "cells had no value that meets every bound and gate",
 }
+
+
+def worded(code: str, event: str | int) -> str:
+    """An event is a fit's reason in words, or a count of cells."""
+    return event if isinstance(event, str) else f"{event} {TALLIES.get(code, 'cells')}"
 
 
 class AuditLog:
@@ -48,9 +53,7 @@ class AuditLog:
         method, cells = method_named(draw.method), filled.cells
         mean = filled.total / cells if cells else np.nan
         variance = max(filled.squares - cells * mean**2, 0) / (cells - 1) if cells > 1 else np.nan
-        events = draw.events | {
-            code: f"{count} {_TALLIES.get(code, 'cells')}" for code, count in sorted(filled.tally.items())
-        }
+        events = {**draw.events, **dict(sorted(filled.tally.items()))}
         entry = {
             "sweep": sweep,
             "model": self._model(target, design, draw),
@@ -75,7 +78,7 @@ class AuditLog:
             target.column.name,
             draw.method,
             draw.slots.tobytes(),
-            np.asarray(draw.details.get("codes", 0)).tobytes(),
+            draw.codes.tobytes(),
         )
         if key not in self._numbers:
             model = {

@@ -1,6 +1,7 @@
 """Everything that a chain needs to know, fixed before the first sweep."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from micefleet.design.expressions import Expression
 from micefleet.design.fields import Design
 from micefleet.methods import Target, method_named
-from micefleet.schema import Margin, Schema
+from micefleet.notes import Note
+from micefleet.schema import Column, Margin, Schema
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Step:
     guards: tuple[str, ...] = ()
     #: Whether draws are accepted by the likelihood of the declared analysis.
     compatible: bool = False
+    #: Whether, after the start, the model learns from the column's imputed cells too.
+    fits_completed: bool = False
 
     @property
     def name(self) -> str:
@@ -93,7 +97,7 @@ class Plan:
     #: Rows with an observed value outside these limits are imputed, but no model learns from them.
     fences: dict[str, tuple[float, float]] = field(default_factory=dict)
     #: What the user should know about a column's treatment.
-    notes: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, tuple[Note, ...]] = field(default_factory=dict)
     slow_pairs: dict[str, SlowPair] = field(default_factory=dict)
 
     @cached_property
@@ -129,8 +133,18 @@ class Plan:
             derived = name in self.incomplete and self.rules[name].derive
             method = self.steps[name].target.method if name in self.steps else "derive" if derived else ""
             missing = self.margins[name].missing if column.modelled else column.missing
-            note = self.notes.get(name, column.reason)
-            rows.append(
-                {"column": name, "kind": column.kind, "missing": missing, "method": method, "note": note}
-            )
+            rows.append(describe_column(column, missing, method, self.notes.get(name, ())))
         return rows
+
+
+def describe_column(column: Column, missing: int, method: str, notes: Sequence[Note]) -> dict[str, object]:
+    """As plain JSON. `note` has the words of `notes`, which follow the column's own."""
+    notes = (*column.notes, *notes)
+    return {
+        "column": column.name,
+        "kind": column.kind,
+        "missing": missing,
+        "method": method,
+        "note": "; ".join(map(str, notes)),
+        "notes": list(map(asdict, notes)),
+    }

@@ -96,6 +96,25 @@ def propagate(plan: Plan, names: Iterable[str], current: Current, noise: Noise |
         current[name] = np.where(np.isnan(observed), values, observed)
 
 
+def _undecided(plan: Plan, name: str, current: Current) -> np.ndarray:
+    """Where a cell still waits for a draw, its own or a source's. One behind a closed gate does not."""
+    rule = plan.rules[name]
+    waiting = _decided(plan, rule.derive, current)[1] if rule.derive else np.isnan(current[name])
+    if rule.gate:
+        gate, unknown = _decided(plan, rule.gate, current)
+        waiting = unknown | (gate == 1) & waiting
+    return waiting & np.isnan(current.observed(name))
+
+
+def _decided(plan: Plan, expression: Expression, current: Current) -> tuple[np.ndarray, np.ndarray]:
+    """An expression's values from decided cells alone, and where it must wait for others."""
+    waiting = {name: _undecided(plan, name, current) for name in expression.columns}
+    known = Current(current.block, current.rows)
+    known.update({name: np.where(cells, np.nan, current[name]) for name, cells in waiting.items()})
+    values = _per_row(expression, known)
+    return values, np.isnan(values) & np.any(list(waiting.values()), axis=0)
+
+
 def obeys_guards(plan: Plan, step: Step, current: Current) -> np.ndarray:
     """Where the values tried in `current` agree with the other columns' gates and bounds."""
     changed = {step.name, *step.downstream}
@@ -103,8 +122,8 @@ def obeys_guards(plan: Plan, step: Step, current: Current) -> np.ndarray:
     for name in step.guards:
         rule, observed = plan.rules[name], current.observed(name)
         if rule.gate and changed.intersection(rule.gate.columns):
-            gate = _per_row(rule.gate, current)
-            agrees &= np.isnan(observed) | np.isnan(gate) | ((gate == 1) == (observed != rule.otherwise))
+            gate, waiting = _decided(plan, rule.gate, current)
+            agrees &= np.isnan(observed) | waiting | ((gate == 1) == (observed != rule.otherwise))
         if rule.bounded:
             low, high = bounds(plan, name, current)
             outside = (current[name] < low) | (current[name] > high)

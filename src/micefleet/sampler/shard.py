@@ -84,6 +84,8 @@ class Fill:
     outcome: Draw | None = None
     #: Whether the model learnt from imputed cells too.
     completed: bool = False
+    #: Of each level, in the rows where the rules leave all open.
+    level_weights: np.ndarray | None = None
     #: By block, the donors of groups that span several shards.
     donations: Donations = field(default_factory=dict)
 
@@ -169,7 +171,7 @@ def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled
     """Redraw a column's gaps, and bring the columns that follow it and the design up to date."""
     plan, step, rows = block.plan, block.plan.steps[fill.name], block.observed.gaps[fill.name]
     noise, current = block.observed.noise(fill.key, rows), Current(block, rows)
-    drawing = Drawing(block, step, fill.draw, pool, fill.outcome)
+    drawing = Drawing(block, step, fill.draw, pool, fill.outcome, fill.level_weights)
     if (applies := rules.is_open(plan, fill.name, current)) is None:
         drawn = current[fill.name] = drawing.values(rows, noise)
     else:

@@ -43,7 +43,7 @@ def forget(store: Location, chain: int, before: int) -> None:
 
 def discard_damaged(store: Location, error: DamageError) -> bool:
     """If the damage is to one of this store's checkpoints, forget it: its chain can be drawn again."""
-    if match := re.match(rf"{re.escape(store.url)}/state/chains/(\d+)/(\d+)/", str(error)):
+    if match := error.store == store.url and re.match(r"state/chains/(\d+)/(\d+)/", error.key):
         forget(store, int(match[1]), int(match[2]) + 1)
         _LOG.warning("A checkpoint of chain %s is damaged, so the chain is drawn again.", match[1])
     return bool(match)
@@ -60,6 +60,9 @@ class Checkpoint:
         return f"state/chains/{self.chain}/{self.sweep:05}/" + (
             f"cells-{part[0]}-{part[1]}" if part else "chain"
         )
+
+    def holds(self, key: str) -> bool:
+        return key.startswith(f"state/chains/{self.chain}/")
 
     def commit(self, record: Record) -> None:
         save_record(self.store, self._key(), record)

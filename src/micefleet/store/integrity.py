@@ -19,11 +19,6 @@ from micefleet.store.checkpoints import Checkpoint, Part
 from micefleet.store.completed import CompletedTables
 
 
-def cause(error: DamageError) -> str:
-    """The message without its remedy."""
-    return str(error).rpartition(";")[0]
-
-
 def unequal(left: Any, right: Any) -> np.ndarray:
     """Where two sequences of one length differ. Gaps equal each other."""
     left, right = (np.array(each, object) if isinstance(each, list) else each for each in (left, right))
@@ -51,7 +46,7 @@ class _Compared(Array):
         try:
             rows = start + unequal(values[:size], self.read(store, *index)[:size])
         except DamageError as error:
-            self.problems.append(f"{subject}, rows {start} to {start + size - 1}: {cause(error)}.")
+            self.problems.append(f"{subject}, rows {start} to {start + size - 1}: {error.problem}.")
             return
         if len(rows):
             where = f"{len(rows)} rows from {rows[0]} to {rows[-1]}" if len(rows) > 1 else f"row {rows[0]}"
@@ -92,9 +87,9 @@ def check_stripe(
             return compared.problems
         except DamageError as error:
             # A broken checkpoint must not keep the later chains from being checked.
-            broken = [at for at, (each, _) in enumerate(remaining) if f"/chains/{each.chain}/" in str(error)]
+            broken = [at for at, (each, _) in enumerate(remaining) if each.holds(error.key)]
             subject = f"Chain {remaining[broken[0]][0].chain}, rows" if broken else "Rows"
-            compared.problems.append(f"{subject} {start} to {stop - 1}: {cause(error)}.")
+            compared.problems.append(f"{subject} {start} to {stop - 1}: {error.problem}.")
             if not broken:
                 return compared.problems
             remaining, shared = remaining[broken[0] + 1 :], False
@@ -124,7 +119,7 @@ def check_log(store: Location, chain: int, log: Record, witness: str) -> Iterato
         try:
             found = read_vector(store, path)
         except DamageError as error:
-            yield f"Chain {chain}: {cause(error)}."
+            yield f"Chain {chain}: {error.problem}."
             continue
         except (ValueError, KeyError, TypeError):
             yield f"Chain {chain}: {path}/zarr.json is not readable."

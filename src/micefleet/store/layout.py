@@ -9,12 +9,13 @@ from typing import Any
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
+from micefleet.sampler.plan import Plan
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings, validate
-from micefleet.store import lease
+from micefleet.store import lease, plans
 from micefleet.store.sealed import damaged, load_record, save_record
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _IDENTITY = "state/run.json"
 _PREPARED = "state/prepared"
@@ -74,21 +75,17 @@ class Prepared:
     """What was learnt from the whole input. Written once every stripe is in."""
 
     margins: dict[str, Margin]
-    findings: dict[str, Any]
     fingerprint: str
     has_carried: bool
+    #: Of new rows, the plan of the models that filled them.
+    plan: Plan
 
     def save(self, store: Location) -> None:
-        save_record(
-            store,
-            _PREPARED,
-            vars(self) | {"margins": {name: vars(each) for name, each in self.margins.items()}},
-        )
+        save_record(store, _PREPARED, plans.to_record(vars(self)))
 
     @classmethod
     def load(cls, store: Location) -> "Prepared":
-        saved = load_record(store, _PREPARED)
-        return cls(**saved | {"margins": {name: Margin(**each) for name, each in saved["margins"].items()}})
+        return cls(**plans.from_record(load_record(store, _PREPARED)))
 
 
 def _find_json(store: Location, key: str) -> Any:

@@ -19,7 +19,7 @@ _BYTES_AT_ONCE = 32 << 20
 
 
 def damaged(store: Location, key: str, cause: str) -> DamageError:
-    return DamageError(f"{store}/{key} {cause}; restore it, or run again with overwrite.")
+    return DamageError(store.url, key, cause)
 
 
 def fetch(store: Location, key: str, start: int | None = None, stop: int | None = None) -> memoryview:

@@ -13,12 +13,14 @@ from pyarrow import types
 
 from micefleet.errors import InputError
 from micefleet.limits import MAX_LEVELS
+from micefleet.notes import Note
 from micefleet.schema import CATEGORICAL_KINDS, Column, Kind, Label
 from micefleet.settings import ColumnSettings
 from micefleet.tables import arrays, values
 from micefleet.tables.tally import Tally, wants_labels
 
-IDENTIFIER, UNOBSERVED = "it is an identifier", "it has no observed value"
+IDENTIFIER = Note("identifier", "it is an identifier")
+UNOBSERVED = Note("unobserved", "it has no observed value")
 _ENTITIES = (
     "patient|subject|participant|respondent|person|customer|user|account|record|case|member|order|invoice"
 )
@@ -42,7 +44,7 @@ def infer_column(
     plain = arrays.plain_type(arrow_type)
     blank = Column(name, "id", "", rows - tally.observed)
     if options.kind == "id":
-        return carried(blank, arrow_type, "its kind is set to id")
+        return carried(blank, arrow_type, Note("declared_id", "its kind is set to id"))
     if options.levels and options.kind not in (None, *CATEGORICAL_KINDS):
         raise InputError(
             f"Column {name!r} has levels but the kind {options.kind}; drop one of the two settings."
@@ -59,10 +61,10 @@ def infer_column(
         return _from_numbers(blank, plain, tally, options)
     if options.kind:
         raise _unsuited(name, options.kind, plain, "id")
-    return carried(blank, arrow_type, f"values of type {plain} cannot be imputed")
+    return carried(blank, arrow_type, Note("unsuited_type", f"values of type {plain} cannot be imputed"))
 
 
-def carried(column: Column, arrow_type: pa.DataType, reason: str) -> Column:
+def carried(column: Column, arrow_type: pa.DataType, reason: Note) -> Column:
     plain, dtype = arrays.plain_type(arrow_type), ""
     if types.is_floating(plain) or (types.is_integer(plain) and not column.missing):
         dtype = str(arrays.stored_dtype(plain))
@@ -70,7 +72,7 @@ def carried(column: Column, arrow_type: pa.DataType, reason: str) -> Column:
         dtype = "str"
     elif not values.can_be_labels(plain) and not arrays.is_storable(plain):
         raise InputError(f"Column {column.name!r} is {plain}, which cannot be stored; convert or drop it.")
-    return Column(column.name, "id", dtype, column.missing, reason=reason)
+    return Column(column.name, "id", dtype, column.missing, notes=(reason,))
 
 
 def with_levels(column: Column, kind: Kind, levels: list[Any]) -> Column:
@@ -194,12 +196,14 @@ def _natural_order(name: str, labels: list[Any]) -> list[Label]:
     return sorted(labels, key=_numeric_order)
 
 
-def _why_carried(name: str, tally: Tally) -> str:
+def _why_carried(name: str, tally: Tally) -> Note | None:
     if tally.labels is None:
-        return f"it has over {MAX_LEVELS:,} distinct values, like an identifier or free text"
+        return Note(
+            "many_values", f"it has over {MAX_LEVELS:,} distinct values, like an identifier or free text"
+        )
     if is_free_text(tally.labels, tally.observed):
-        return "it is free text"
-    return IDENTIFIER if is_identifier(name, len(tally.labels), tally.observed) else ""
+        return Note("free_text", "it is free text")
+    return IDENTIFIER if is_identifier(name, len(tally.labels), tally.observed) else None
 
 
 def _dictionary_order(name: str, dictionaries: list[tuple[Label, ...]], ordered: bool) -> list[Label]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from micefleet.errors import InputError, suggestion
+from micefleet.notes import Note
 from micefleet.schema import Column, Schema
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables import arrays, kinds, values
@@ -19,6 +20,9 @@ from micefleet.tables.tally import Tally, tally_column
 from micefleet.tasks import Mapper
 
 Options = Mapping[str, ColumnSettings]
+
+_UNTRAINED = Note("untrained", "the run was not trained on it")
+_MIXED = Note("mixed_types", "it holds nested values or values of several types")
 
 
 def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
@@ -93,7 +97,7 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
         arrow_type, tally = layout.field(name).type, tallies[name]
         missing = source.rows - tally.observed
         if options[name].kind == "id":
-            reason = (schema[name].reason if name in schema else "") or "the run was not trained on it"
+            reason = schema[name].notes[0] if name in schema and schema[name].reason else _UNTRAINED
             columns.append(kinds.carried(Column(name, "id", "", missing), arrow_type, reason))
             continue
         trained, trained_type = replace(schema[name], missing=missing), trained_types.field(name).type
@@ -125,7 +129,7 @@ def _mixed_objects(name: str, missing: int, options: ColumnSettings) -> Column:
         raise InputError(
             f"Column {name!r} mixes several types, so it cannot be {options.kind}; give it one type."
         )
-    return Column(name, "id", "", missing, reason="it holds nested values or values of several types")
+    return Column(name, "id", "", missing, notes=(_MIXED,))
 
 
 def _tally(

@@ -1,0 +1,29 @@
+"""The model of a declared analysis, by whose likelihood the draws of its predictors are accepted."""
+
+from typing import Protocol, cast
+
+import numpy as np
+
+from micefleet.methods import method_named
+from micefleet.methods.base import Draw, Target, Training
+from micefleet.numerics.matrix import Matrix
+
+#: By family, the method that shares its likelihood.
+ANALYSIS_METHODS = {"gaussian": "norm", "binomial": "logreg"}
+
+
+class AnalysisModel(Protocol):
+    def fit(self, training: Training) -> Draw: ...
+
+    def log_likelihood(self, matrix: Matrix, y: np.ndarray, target: Target, draw: Draw) -> np.ndarray:
+        """Of each row, less its upper bound."""
+
+
+def analysis_model(target: Target) -> AnalysisModel:
+    return cast(AnalysisModel, method_named(target.method))
+
+
+def draw_analysis(training: Training) -> Draw | None:
+    """None if the rows allow no fit."""
+    draw = analysis_model(training.target).fit(training)
+    return draw if draw.method == training.target.method else None

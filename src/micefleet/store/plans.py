@@ -1,0 +1,81 @@
+"""The resolved plan as a record, so that no store is read through a plan that newer code made."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from micefleet.design import factors, splines, terms
+from micefleet.design import fields as design
+from micefleet.design.expressions import Expression
+from micefleet.grammar import Node
+from micefleet.methods import Record, Target
+from micefleet.notes import Note
+from micefleet.sampler import plan
+from micefleet.schema import Column, Margin, Schema
+
+#: These names and their classes' fields are part of the format. Nothing else can be built from a store.
+_PARTS: dict[str, Any] = {
+    "plan": plan.Plan,
+    "rule": plan.Rule,
+    "step": plan.Step,
+    "slow pair": plan.SlowPair,
+    "target": Target,
+    "schema": Schema,
+    "column": Column,
+    "margin": Margin,
+    "note": Note,
+    "design": design.Design,
+    "field": design.Field,
+    "fenced field": design.Fenced,
+    "indicator field": design.Indicators,
+    "term field": design.TermField,
+    "level means": design.LevelMeans,
+    "term": terms.Term,
+    "numbers": factors.Numbers,
+    "levels": factors.Levels,
+    "contrasts": factors.Contrasts,
+    "spline": splines.Spline,
+    "powers": splines.Powers,
+    "polynomials": splines.OrthogonalPolynomials,
+    "expression": Expression,
+    "node": Node,
+}
+_NAMES = {kind: name for name, kind in _PARTS.items()}
+_PART, _TUPLE = "\0part", "\0tuple"
+
+
+def to_record(root: Any) -> Record:
+    """A list of parts, each after those that it refers to. One that is shared is listed once."""
+    parts: list[tuple[str, Record]] = []
+    numbers: dict[int, int] = {}
+
+    def plain(value: Any) -> Any:
+        if name := _NAMES.get(type(value)):
+            if id(value) not in numbers:
+                keys = [each.name for each in fields(value)] if is_dataclass(value) else value._fields
+                parts.append((name, {key: plain(getattr(value, key)) for key in keys}))
+                numbers[id(value)] = len(parts) - 1
+            return {_PART: numbers[id(value)]}
+        if isinstance(value, dict):
+            return {key: plain(each) for key, each in value.items()}
+        if isinstance(value, tuple):
+            return {_TUPLE: list(map(plain, value))}
+        return list(map(plain, value)) if isinstance(value, list) else value
+
+    return {"root": plain(root), "parts": parts}
+
+
+def from_record(record: Record) -> Any:
+    parts: list[Any] = []
+
+    def built(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return list(map(built, value)) if isinstance(value, list) else value
+        if _PART in value:
+            return parts[value[_PART]]
+        if _TUPLE in value:
+            return tuple(map(built, value[_TUPLE]))
+        return {key: built(each) for key, each in value.items()}
+
+    for name, given in record["parts"]:
+        parts.append(_PARTS[name](**built(given)))
+    return built(record["root"])
