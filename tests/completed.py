@@ -74,21 +74,13 @@ class Completed(Analyses):
     """A run whose completed tables are given. Its margins are those of the first."""
 
     def __init__(self, frames, stripes=3, ignored=(), mapper=map):
-        self.frames, self._tables, self.ignored, self.mapper = (
-            frames,
+        self.frames = frames
+        super().__init__(
             Tables(frames, stripes),
-            ignored,
-            mapper,
+            frames.__getitem__,
+            lambda: contextlib.nullcontext(mapper),
+            lambda outcome, terms: [term.label for term in terms if term.label in ignored],
         )
-
-    def complete(self, imputation):
-        return self.frames[imputation]
-
-    def _mapper(self):
-        return contextlib.nullcontext(self.mapper)
-
-    def _ignored_terms(self, outcome, terms):
-        return [term.label for term in terms if term.label in self.ignored]
 
 
 def mixed_table(rows=200, seed=0):

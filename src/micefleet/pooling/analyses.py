@@ -31,7 +31,20 @@ _FEW_ROWS = 5_000
 
 
 class Analyses:
-    """A mixin for a class that has completed tables."""
+    """The pooled analyses of some completed tables.
+
+    `complete` loads one table whole, `mapper` lends workers, and `ignored_terms` gives the labels of
+    those terms of an outcome's model that imputation took no account of.
+    """
+
+    def __init__(
+        self,
+        tables: PoolableTables,
+        complete: Callable[[int], "pd.DataFrame"],
+        mapper: Callable[[], AbstractContextManager[Mapper]],
+        ignored_terms: Callable[[str, list[Term]], list[str]],
+    ) -> None:
+        vars(self).update(_tables=tables, complete=complete, _mapper=mapper, _ignored_terms=ignored_terms)
 
     if TYPE_CHECKING:
 
