@@ -15,6 +15,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import LocalStore, MemoryStore, from_url
 
+from micefleet import disk
 from micefleet.errors import InputError, StoreError
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
@@ -32,12 +33,30 @@ class Entry:
     version: str
 
 
+class _MemoryFolder(MemoryStore):
+    """It pickles with its content. The copy is for reading, since the original would not see a change."""
+
+    is_copy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        paths = [entry["path"] for entry in obstore.list(self).collect()]
+        return _copied_folder, ({path: bytes(obstore.get(self, path).bytes()) for path in paths},)
+
+
+def _copied_folder(objects: dict[str, bytes]) -> _MemoryFolder:
+    folder = _MemoryFolder()
+    folder.is_copy = True
+    for path, content in objects.items():
+        obstore.put(folder, path, content, use_multipart=False)
+    return folder
+
+
 @dataclass(frozen=True)
 class Location:
     """A folder. It holds no credentials: each process reads its own from the environment."""
 
     url: str
-    memory: MemoryStore | None = field(default=None, compare=False, repr=False)
+    memory: _MemoryFolder | None = field(default=None, compare=False, repr=False)
     #: Called before each change, and raises to forbid it.
     guard: Callable[[], None] | None = field(default=None, compare=False, repr=False)
 
@@ -57,7 +76,7 @@ class Location:
 
     @classmethod
     def in_memory(cls) -> "Location":
-        return cls("memory://", MemoryStore())
+        return cls("memory://", _MemoryFolder())
 
     @property
     def is_local(self) -> bool:
@@ -72,6 +91,8 @@ class Location:
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> memoryview:
         """The object's bytes, or a range of them. Raises FileNotFoundError, or EOFError past its end."""
         with self._reaching(key) as (store, path):
+            if self.is_local:
+                return memoryview(disk.read(Path(self.url, key), start, stop))
             if start is None:
                 return memoryview(obstore.get(store, path).bytes())
             return memoryview(obstore.get_range(store, path, start=start, end=stop))
@@ -85,6 +106,8 @@ class Location:
     def put(self, key: str, content: Any) -> None:
         """Write a buffer. Readers see all of it or none."""
         with self._changing(key) as (store, path):
+            if self.is_local:
+                return disk.write(Path(self.url, key), content, replace=True)
             # A store in memory would keep the caller's buffer, which the caller may use again.
             content = bytes(content) if self.memory else content
             obstore.put(store, path, content, use_multipart=len(content) > 1 << 30)
@@ -93,7 +116,10 @@ class Location:
         """Write unless the object exists. Of several writers of different content, one gets True."""
         try:
             with self._changing(key) as (store, path):
-                obstore.put(store, path, content, mode="create", use_multipart=False)
+                if self.is_local:
+                    disk.write(Path(self.url, key), content, replace=False)
+                else:
+                    obstore.put(store, path, content, mode="create", use_multipart=False)
         except FileExistsError:
             # A request that is sent again after a lost reply meets its own object.
             return self.find(key) == content
@@ -114,12 +140,14 @@ class Location:
 
     def delete(self, keys: Sequence[str]) -> None:
         """In no particular order."""
-        # Object stores take many keys in a request, but a disk gives up at the first that is missing.
         size = 1 if self.is_local else 1000
         for first in range(0, len(keys), size):
             batch = keys[first : first + size]
             with suppress(FileNotFoundError), self._changing(batch[0], must_exist=True) as (store, _):
-                obstore.delete(store, [self._resolve(key)[1] for key in batch])
+                if self.is_local:
+                    Path(self.url, batch[0]).unlink()
+                else:
+                    obstore.delete(store, [self._resolve(key)[1] for key in batch])
         if self.is_local:
             folders = {parent for key in keys for parent in Path(key).parents[:-1]}
             for folder in sorted(folders, reverse=True):
@@ -135,6 +163,10 @@ class Location:
                         Path(parent, name).unlink(missing_ok=True)
 
     def _changing(self, key: str, must_exist: bool = False) -> AbstractContextManager[tuple[Any, str]]:
+        if self.memory and self.memory.is_copy:
+            raise StoreError(
+                "This is a copy of a store in memory, so it cannot be written; give a path as out."
+            )
         if self.guard:
             self.guard()
         return self._reaching(key, must_exist)
@@ -146,7 +178,7 @@ class Location:
         denied = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         try:
             yield self._resolve(key)
-        except exceptions.AlreadyExistsError:
+        except (exceptions.AlreadyExistsError, FileExistsError):
             raise FileExistsError(name) from None
         except (exceptions.BaseError, OSError, ValueError) as error:
             text = str(error)
@@ -164,9 +196,14 @@ class Location:
             raise StoreError(f"Cannot use {name}: {without_secrets(text.splitlines()[0])}") from None
 
     def _resolve(self, key: str) -> tuple[Any, str]:
+        if _first_user() != os.getpid() and not (self.is_local or self.memory):
+            raise StoreError(
+                f"Cannot reach {self} from a forked process, which lacks the threads that make requests; "
+                "start processes with multiprocessing's 'spawn' method."
+            )
         if self.is_local:
             anchor = Path(self.url).anchor
-            store: Any = _disk(anchor)
+            store: Any = _disk_lister(anchor)
             prefix = self.url.removeprefix(anchor)
         else:
             scheme, rest = self.url.split("://", 1)
@@ -187,7 +224,13 @@ def _cloud_environment() -> tuple[tuple[str, str], ...]:
 
 
 @lru_cache
-def _disk(anchor: str) -> LocalStore:
+def _first_user() -> int:
+    """The process that has obstore's threads."""
+    return os.getpid()
+
+
+@lru_cache
+def _disk_lister(anchor: str) -> LocalStore:
     return LocalStore(anchor)
 
 

@@ -1,6 +1,7 @@
 """Input and output on a real S3 server."""
 
 import io
+import multiprocessing
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,6 +43,11 @@ def test_a_run_on_s3_equals_one_in_memory(run):
     keys = run.export("s3://lake/export")
     exported = pd.read_parquet(io.BytesIO(Location.parse("s3://lake/export").get(keys[1])))
     assert exported.sbp.equals(expected.complete(1).sbp)
+
+
+def test_a_forked_process_is_told_to_spawn(run):
+    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(StoreError, match="'spawn'"):
+        pool.apply_async(micefleet.open, ["s3://lake/runs/first"]).get(120)
 
 
 def test_the_store_holds_no_credentials(run):

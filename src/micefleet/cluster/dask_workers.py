@@ -23,6 +23,7 @@ from micefleet.cluster.thread_workers import in_order, machine_memory
 from micefleet.cluster.worker_cache import STOPPING_SECONDS, BlocksLost, RunHandle, Stopped, release
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import without_secrets
+from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
@@ -70,7 +71,8 @@ def _with_room(function: Callable[[Any], Result], item: Any) -> Result:
     for free in (trim_allocators, make_room):
         if limit and limit - psutil.Process().memory_info().rss < max(0.4 * limit, _TASK_BYTES):
             free()
-    return function(item)
+    with single_threaded_blas():
+        return function(item)
 
 
 def _unseen(paths: Sequence[str]) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from micefleet.cluster.worker_cache import RunHandle, WorkerCache, open_cache, release
+from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.store.layout import RunSpec
@@ -74,7 +75,7 @@ class ThreadWorkers:
         self.threads = machine_cores()
 
     def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
-        items = iter(items)
+        items, function = iter(items), single_threaded_blas()(function)
         if len(first := list(islice(items, 2))) < 2:
             yield from map(function, first)
             return

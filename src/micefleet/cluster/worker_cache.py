@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -72,6 +72,7 @@ class WorkerCache:
         self._loading: dict[range, threading.Lock] = {}
         self.stopped = threading.Event()
         self.on_sweep: Callable[[int, int], None] = lambda chain, sweep: None
+        self._blas_limits, self._this_thread = ExitStack(), threading.local()
 
     def check(self) -> None:
         if self.stopped.is_set():
@@ -81,6 +82,10 @@ class WorkerCache:
     def occupied(self) -> Iterator[None]:
         with self._change:
             self.check()
+            # Once for each thread, since a step can take less time than setting the limit.
+            if not hasattr(self._this_thread, "limited"):
+                self._blas_limits.enter_context(single_threaded_blas())
+                self._this_thread.limited = True
             self._busy += 1
         try:
             yield
@@ -100,6 +105,7 @@ class WorkerCache:
             self._change.wait_for(lambda: not self._busy, STOPPING_SECONDS)
         self._observed.clear()
         self._shards.clear()
+        self._blas_limits.close()
 
     def keep_only(self, share: Collection[range]) -> None:
         """Blocks are shared out afresh when workers come or go, and the old share must make room."""
@@ -198,7 +204,6 @@ def open_cache(
             if not (known and handle.footprint.small):
                 make_room()
             if not known:
-                single_threaded_blas()
                 threading.Thread(target=_watch, args=(cache,), name="micefleet-watch", daemon=True).start()
         return cache_of(handle, scratch_folder)
 
