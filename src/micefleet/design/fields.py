@@ -127,6 +127,11 @@ def number_field(name: str, margin: Margin) -> Field:
     return Fenced(name, (name,), (name,), centres, scales, limits, (ordinary[0], ordinary[-1]))
 
 
+def code_field(name: str) -> Field:
+    """A category's level codes from 1, and 0 in gaps. It sorts donors into strata, and predicts nothing."""
+    return Field(f"level of {name}", (f"level of {name}",), (name,), np.array([-1.0]), np.ones(1))
+
+
 @dataclass(frozen=True)
 class Design:
     fields: tuple[Field, ...]

@@ -35,6 +35,10 @@ class Target:
     delta: float = 0.0
     #: The least share of the observed rows in which a predictor may be observed too.
     overlap: float = 1.0
+    #: The slots whose effects are never shrunk, however few the rows.
+    unshrunk: tuple[int, ...] = ()
+    #: A slot of level codes (see `code_field`). Donors then come from the recipient's own level.
+    strata: int = 0
 
 
 class Cases(NamedTuple):

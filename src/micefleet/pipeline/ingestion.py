@@ -1,7 +1,7 @@
 """Bring the input's rows into the store, a stripe at a time. Each stripe is committed by itself."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from micefleet.locations import Location
 from micefleet.planning.choices import bind_fit_where
 from micefleet.planning.margins import merge_sketches, resolution, sketch
 from micefleet.planning.planner import make_plan
-from micefleet.planning.rows import ObservedRows
+from micefleet.planning.rows import ObservedRows, Sample, sample_stripe
 from micefleet.schema import Margin, Stripe
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.lease import Lease
@@ -82,7 +82,7 @@ def _ingest(spec: RunSpec, lease: Lease | None, numbered: tuple[int, Part]) -> S
         if carried:
             lease.store.put(carried_key(number), carried)
         save_record(lease.store, summary_key(number), summary)
-    return summary
+    return summary | {"sample": sample_stripe(spec.schema, working, stripe.start)}
 
 
 def _working(spec: RunSpec, part: Part) -> dict[str, np.ndarray]:
@@ -117,18 +117,23 @@ class Ingestion:
 
     def prepare(self, lease: Lease | None) -> Prepared:
         """Read the stripes that the store lacks. With no lease, read all and write nothing."""
-        spec, (margins, fingerprint, has_carried) = self.spec, self.take_in(lease)
-        rows = ObservedRows(
-            spec.geometry,
-            lambda: (part for _, part in self._parts(range(spec.geometry.stripes))),
-            partial(_working, spec),
-            self.workers.map,
-        )
+        spec, stripes = self.spec, range(self.spec.geometry.stripes)
+        sampled: list[Sample] = []
+        margins, fingerprint, has_carried = self.take_in(lease, sampled.extend)
+        kept = sampled if len(sampled) == len(stripes) else ()
+        if lease:
+            read = ObservedCells(lease.store, spec.schema, spec.geometry).working
+            rows = ObservedRows(spec.geometry, lambda: stripes, read, self.workers.map, kept)
+        else:
+            parts = lambda: (part for _, part in self._parts(stripes))  # noqa: E731
+            rows = ObservedRows(spec.geometry, parts, partial(_working, spec), self.workers.map, kept)
         return Prepared(
             margins, fingerprint, has_carried, make_plan(spec.schema, margins, spec.settings, rows)
         )
 
-    def take_in(self, lease: Lease | None) -> tuple[dict[str, Margin], str, bool]:
+    def take_in(
+        self, lease: Lease | None, keep: Callable[[list[Sample]], None] = lambda parts: None
+    ) -> tuple[dict[str, Margin], str, bool]:
         """`prepare`, without the plan: the margins, the fingerprint, and whether any column is carried."""
         digest, carried = xxhash.xxh3_128(), []
 
@@ -136,6 +141,7 @@ class Ingestion:
             for summary in self._summaries(lease):
                 digest.update(json.dumps(summary["digests"]).encode())
                 carried.append(CARRIED in summary["digests"])
+                keep(summary.get("sample", []))
                 yield summary["sketches"]
 
         return merge_sketches(sketches()), digest.hexdigest(), any(carried)

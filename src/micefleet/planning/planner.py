@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from micefleet.design.fields import Design, fence
 from micefleet.errors import InputError
@@ -16,6 +16,7 @@ from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.rows import ObservedRows
+from micefleet.planning.shapes import add_shapes
 from micefleet.planning.survey import Findings, Survey
 from micefleet.sampler.plan import Plan, Rule, SlowPair, Step
 from micefleet.schema import Margin, Schema
@@ -41,9 +42,8 @@ def make_plan(
     """With `every_column`, complete columns get a model too, as filling new rows needs."""
     planner = _Planner(schema, margins, settings, every_column)
     survey = planner.survey()
-    return planner.plan(
-        survey.conclude(rows.total(survey.sums)) if survey.needed else {}, rows.geometry.blocks
-    )
+    findings = survey.conclude(rows.total(survey.sums)) if survey.needed else {}
+    return add_shapes(planner.plan(findings, rows.geometry.blocks), settings, partial(rows.sample, schema))
 
 
 class _Planner:
@@ -175,9 +175,8 @@ class _Steps:
         dependencies, outcome = self._planner.dependencies, self._predictors.outcome
         downstream, compatible = dependencies.downstream(name), self._predictors.needs_compatible_draws(name)
         # A compatible draw meets the outcome through the analysis. The start has none yet, and may use it.
-        barred = (
-            self.fields_reading(outcome, *dependencies.downstream(outcome)) if outcome and compatible else ()
-        )
+        unseen = (outcome, *dependencies.downstream(outcome)) if outcome and compatible else ()
+        barred, readable = self.fields_reading(*unseen), self._predictors.readable(name)
         return Step(
             self._target(name, model),
             self.design.slots(number for number in model.predictors if number not in barred),
@@ -187,6 +186,8 @@ class _Steps:
             dependencies.guards(name),
             compatible,
             fits_completed=compatible or model.of_analysis,
+            predictors=tuple(other for other in readable if other not in unseen),
+            named_terms=self._planner.settings.column(name).predictors is not None,
         )
 
     def _target(self, name: str, model: _Model) -> Target:
@@ -207,6 +208,7 @@ class _Steps:
             named=bool(named_method(column, settings)),
             delta=settings.column(name).delta,
             overlap=overlap,
+            unshrunk=tuple(self.design.slots(self._predictors.declared(name, model.predictors))[1:].tolist()),
         )
         if model.response is None:
             return target

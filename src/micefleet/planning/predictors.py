@@ -115,6 +115,20 @@ class Predictors:
         }
         return sorted(number for number in numbers if number is not None)
 
+    def readable(self, name: str) -> list[str]:
+        """The columns that a model may read, unless its terms are named."""
+        barred = {name, *self._dependencies.downstream(name), *self._settings.column(name).exclude}
+        chosen = set(self._selected.get(name, self._own))
+        names = (column.name for column in self._schema.modelled)
+        return [
+            other for other in names if other not in barred and (other in chosen or other not in self._own)
+        ]
+
+    def declared(self, name: str, numbers: list[int]) -> list[int]:
+        """Those of a model's fields that read only columns of the declared analysis, if it is one of them."""
+        columns = {self.outcome, *(other for product in self._analysis for other in _columns(product))}
+        return [number for number in numbers if columns.issuperset((name, *self.fields[number].sources))]
+
     def _terms(self, products: list[Product], columns: list[str]) -> list[Term]:
         """The terms that are more than a column, coded given the main effects that stand beside them."""
         if not (extra := list(dict.fromkeys(product for product in products if not _is_plain(product)))):

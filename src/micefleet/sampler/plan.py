@@ -62,10 +62,19 @@ class Step:
     compatible: bool = False
     #: Whether, after the start, the model learns from the column's imputed cells too.
     fits_completed: bool = False
+    #: The columns that the model may read, those with no field of their own included.
+    predictors: tuple[str, ...] = ()
+    #: Whether the user named the model's terms, so that none may be added.
+    named_terms: bool = False
 
     @property
     def name(self) -> str:
         return self.target.column.name
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        """The columns that an update can change."""
+        return self.name, *self.downstream
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,8 @@ class Plan:
     #: What the user should know about a column's treatment.
     notes: dict[str, tuple[Note, ...]] = field(default_factory=dict)
     slow_pairs: dict[str, SlowPair] = field(default_factory=dict)
+    #: The shapes and rules that were found or pinned, spelled as the settings `pin` and `ignore` take them.
+    found: tuple[str, ...] = ()
 
     @cached_property
     def incomplete(self) -> tuple[str, ...]:

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator
 
 from micefleet import grammar
-from micefleet.limits import MAX_COLUMNS, MAX_IMPUTATIONS, MAX_LEVELS, MAX_SWEEPS
+from micefleet.limits import MAX_COLUMNS, MAX_DESIGN_WIDTH, MAX_IMPUTATIONS, MAX_LEVELS, MAX_SWEEPS
 from micefleet.schema import Kind, Label
 from micefleet.settings.read_options import Reading
 from micefleet.settings.strict import StrictModel
+
+_DISCOVERIES: Any = ("shapes", "rules")
 
 
 def _plain(value: Any) -> Any:
@@ -32,6 +34,10 @@ def _checked_by(parse: Any) -> AfterValidator:
 
 def _bound(value: Any) -> Any:
     return None if value in (float("inf"), float("-inf")) else _plain(value)
+
+
+def _in_order(chosen: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(each for each in _DISCOVERIES if each in chosen)
 
 
 def as_expression(value: Label) -> str:
@@ -131,6 +137,12 @@ class Settings(StrictModel):
     """Overrides, by column name."""
     methods: dict[Kind, str] = Field(default_factory=dict)
     """The method for a whole kind of column."""
+    discover: Annotated[tuple[Literal["shapes", "rules"], ...], AfterValidator(_in_order)] = _DISCOVERIES
+    """What to learn from the table itself. With none, every model is a straight line."""
+    pin: Annotated[tuple[str, ...], Field(max_length=MAX_DESIGN_WIDTH)] = ()
+    """Shapes and rules to adopt without a test, spelled as `inspect` lists them."""
+    ignore: Annotated[tuple[str, ...], Field(max_length=MAX_DESIGN_WIDTH)] = ()
+    """Shapes and rules never to adopt, spelled as `inspect` lists them."""
     visit_order: tuple[Name, ...] = ()
     """Columns to update first in each sweep, in this order. The rest follow from left to right."""
     max_predictors: Annotated[int, Field(ge=1)] | None = None
