@@ -21,12 +21,13 @@ from micefleet.orchestration.ledger import Entry, Ledger, find_json, put_json, t
 from micefleet.pipeline.fleet import SubmitChain
 from micefleet.records import to_records
 from micefleet.run import Run
-from micefleet.run.stored import StoredRun
+from micefleet.run.stored_run import StoredRun
 from micefleet.schema import Schema
 from micefleet.settings.job import Job, for_date
 from micefleet.store.layout import MANIFEST, RunSpec, find_manifest
 from micefleet.store.lease import Lease
 from micefleet.tasks import Progress
+from micefleet.version import __version__
 
 SUCCESS = "_SUCCESS"
 
@@ -51,6 +52,19 @@ def marker_path(table: str, marker: str) -> str:
         return marker
     folder = re.sub(r"[^/]*([*?\[].*|\.[A-Za-z]\w*)$", "", table, count=1)
     return f"{folder.rstrip('/') or '.'}/{marker}"
+
+
+def _read_otherwise(night: Entry) -> list[str]:
+    """The columns in which an earlier night's labels and gaps are not those that tonight's reading gives."""
+    with suppress(StoreError):
+        if spec := RunSpec.find(Location.parse(night["output"])):
+            return spec.read_otherwise
+    return []
+
+
+def _rates(night: Entry) -> dict[str, float]:
+    unlike = _read_otherwise(night)
+    return {name: rate for name, rate in night["missing_rates"].items() if name not in unlike}
 
 
 class Night:
@@ -114,7 +128,8 @@ class Night:
             self.overwrite &= stage != "Imputing"
             progress(stage, done, total)
 
-        options: dict[str, Any] = {"overwrite": self.overwrite, "progress": advanced, "check": check}
+        overwrite = self.overwrite or self._left_half_filled()
+        options: dict[str, Any] = {"overwrite": overwrite, "progress": advanced, "check": check}
         self.fitted = self._fitted_run()
         if self.fitted == self.out:
             pipeline.impute(
@@ -124,6 +139,11 @@ class Night:
             self.log(f"Filling from the models of {self.fitted}")
             models = pipeline.models_of(StoredRun(self.fitted, workers.client), workers)
             pipeline.apply(self.input, models, self.out, workers, **options)
+
+    def _left_half_filled(self) -> bool:
+        """Whether another release had begun to fill this night from earlier models. That is done again."""
+        begun = RunSpec.find(self.out)
+        return bool(begun and begun.models and begun.release != __version__ and not find_manifest(self.out))
 
     def _fitted_run(self) -> Location:
         """Where this night's models are. A night that has begun keeps to its choice."""
@@ -135,7 +155,8 @@ class Night:
         for night in self.ledger.before(self.date, self.job.refit_days - 1):
             age = (self.date - datetime.date.fromisoformat(night["date"])).days
             if night["models"] == night["output"] and age < self.job.refit_days:
-                return Location.parse(night["output"]) if night["settings"] == self._settings() else self.out
+                serves = night["settings"] == self._settings() and not _read_otherwise(night)
+                return Location.parse(night["output"]) if serves else self.out
         return self.out
 
     def is_current(self) -> bool:
@@ -158,9 +179,7 @@ class Night:
     def judge(self, run: Run, fitted: Run) -> None:
         diagnostics, rates = fitted.diagnostics(), checks.missing_rates(run.schema)
         earlier = self.ledger.before(self.date, self.job.checks.missing_rate_jump.nights)
-        self.gates = checks.judge(
-            self.job, diagnostics, self.pooled, rates, [night["missing_rates"] for night in earlier]
-        )
+        self.gates = checks.judge(self.job, diagnostics, self.pooled, rates, list(map(_rates, earlier)))
         self.findings = [
             {"column": f.column, "code": f.code, "message": f.message} for f in diagnostics.findings
         ]

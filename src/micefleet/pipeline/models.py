@@ -16,18 +16,16 @@ from micefleet.errors import DamageError, InputError, StoreError
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.pipeline.finished import Finished
-from micefleet.planning.planner import make_plan
-from micefleet.planning.rows import ObservedRows
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.frozen import freeze
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Fill, Shard
+from micefleet.schema import Margin
 from micefleet.store import plans
-from micefleet.store.layout import Prepared, RunSpec
-from micefleet.store.observed import ObservedCells, read_carried
-from micefleet.store.sealed import load_record, overlapped, save_record
+from micefleet.store.layout import FORMAT, RunSpec, plan_from_cells
+from micefleet.store.observed import read_carried
+from micefleet.store.sealed import load_record, overlapped, record_digest, save_record
 from micefleet.tables.identities import id_texts
-from micefleet.version import __version__
 
 # An id names a row or a few. A column with more rows than this to a value is a grouping.
 _ROWS_PER_ID = 20
@@ -41,9 +39,11 @@ class Models:
     #: Where the run is.
     url: str
     spec: RunSpec
-    prepared: Prepared
+    #: Names the fit that the models stand for, whichever release draws them.
     digest: str
     plan: Plan
+    #: Of the training rows.
+    margins: dict[str, Margin]
     #: The column that keys each row's random numbers.
     id_column: str | None
     #: What `freeze` gave for each chain.
@@ -57,41 +57,46 @@ class Models:
         return Models, tuple(getattr(self, each.name) for each in fields(self))
 
 
-def _key(digest: str, part: int | str) -> str:
-    return f"state/models/{digest}/{part}"
+def _key(digest: str, part: str) -> str:
+    return f"state/models/{digest}/{FORMAT}/{part}"
+
+
+def _chain_parts(shared: Record, m: int) -> list[str]:
+    """A chain's models are laid out by the plan, so they are only ever found beside the same one."""
+    edition = record_digest(shared)
+    return [f"{edition}-{chain}" for chain in range(m)]
 
 
 @lru_cache(maxsize=1)
 def _on_worker(url: str, digest: str, m: int) -> Models:
     store = Location(url)
-    shared, *chains = (load_record(store, _key(digest, part)) for part in ("shared", *range(m)))
-    return Models(
-        url,
-        RunSpec.load(store),
-        Prepared.load(store),
-        digest,
-        **plans.from_record(shared),
-        chains=chains,
-        saved=True,
-    )
+    shared = load_record(store, _key(digest, "shared"))
+    chains = [load_record(store, _key(digest, part)) for part in _chain_parts(shared, m)]
+    return Models(url, RunSpec.load(store), digest, **plans.from_record(shared), chains=chains, saved=True)
+
+
+def fit_digest(run: Finished) -> str:
+    """Stores of new rows hold it, so it must come out the same in every later release."""
+    spec = run.spec
+    columns = [(each.name, each.dtype, each.levels) for each in spec.schema.columns]
+    settings = {key: each for key, each in spec.settings.defining().items() if key not in spec.implied}
+    defining = [spec.release, columns, run.prepared.fingerprint, settings, run.sweeps]
+    return xxhash.xxh3_64_hexdigest(json.dumps(defining).encode())
 
 
 def models_of(run: Finished, workers: Workers) -> Models:
     """Load the run's models, or else fit them and save them if the store allows."""
     run.require_chains()
-    store, spec = run.store, run.spec
-    columns = [(each.name, each.dtype, each.levels) for each in spec.schema.columns]
-    defining = [__version__, columns, run.prepared.fingerprint, spec.settings.defining(), run.sweeps]
-    digest = xxhash.xxh3_64_hexdigest(json.dumps(defining).encode())
+    store, spec, digest = run.store, run.spec, fit_digest(run)
     writable = not store.memory
 
-    def find(part: int | str) -> Record | None:
+    def find(part: str) -> Record | None:
         try:
             return load_record(store, _key(digest, part))
         except DamageError:
             return None
 
-    def keep(part: int | str, record: Record) -> Record:
+    def keep(part: str, record: Record) -> Record:
         nonlocal writable
         try:
             if writable:
@@ -101,18 +106,22 @@ def models_of(run: Finished, workers: Workers) -> Models:
             _log.warning("The models for new rows are kept in memory only. %s", error)
         return record
 
-    shared = find("shared") or keep(
-        "shared", plans.to_record({"plan": _plan_every_column(run, workers), "id_column": _id_column(run)})
-    )
-    models = Models(store.url, spec, run.prepared, digest, **plans.from_record(shared))
-    chains = dict(enumerate(overlapped(store, find, range(run.m))))
+    shared = find("shared") or keep("shared", _shared(run, workers))
+    models, parts = Models(store.url, spec, digest, **plans.from_record(shared)), _chain_parts(shared, run.m)
+    chains = dict(enumerate(overlapped(store, find, parts)))
     if missing := [chain for chain, record in chains.items() if record is None]:
         task = partial(_freeze, run.sweeps + 1)
         fitted = revisit(store, spec, models.plan, workers, missing, task, run.sweeps, own_plan=False)
         for chain, record in zip(missing, fitted, strict=True):
-            chains[chain] = keep(chain, record)
+            chains[chain] = keep(parts[chain], record)
     models.chains, models.saved = list(chains.values()), writable
     return models
+
+
+def _shared(run: Finished, workers: Workers) -> Record:
+    margins = run.prepared.margins
+    plan = plan_from_cells(run.store, margins, workers.map, every_column=True)
+    return plans.to_record({"plan": plan, "margins": margins, "id_column": _id_column(run)})
 
 
 def _freeze(sweep: int, chain: Chain, blocks: PlacedBlocks) -> Record:
@@ -121,13 +130,6 @@ def _freeze(sweep: int, chain: Chain, blocks: PlacedBlocks) -> Record:
 
 def _donations(fill: Fill, group: range, shard: Shard) -> list[Any]:
     return list(shard.donations(fill, group).items())
-
-
-def _plan_every_column(run: Finished, workers: Workers) -> Plan:
-    schema, geometry = run.spec.schema, run.spec.geometry
-    read = ObservedCells(run.store, schema, geometry).working
-    rows = ObservedRows(geometry, partial(range, geometry.stripes), read, workers.map)
-    return make_plan(schema, run.prepared.margins, run.spec.settings, rows, every_column=True)
 
 
 def _id_column(run: Finished) -> str | None:

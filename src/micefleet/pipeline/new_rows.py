@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from micefleet.cluster import Workers
-from micefleet.errors import InputError
+from micefleet.errors import InputError, counted
 from micefleet.locations import Location
 from micefleet.notes import Note
 from micefleet.pipeline import preflight
+from micefleet.pipeline.claims import START_OVER, Claim
 from micefleet.pipeline.ingestion import Ingestion
 from micefleet.pipeline.models import Models
 from micefleet.pipeline.publication import completed_tables, publish
-from micefleet.pipeline.whole_run import writable
 from micefleet.planning.choices import bind_rules
 from micefleet.planning.footprint import cut, readable
 from micefleet.sampler.frozen import FrozenChain, NewRows
@@ -30,8 +30,6 @@ from micefleet.store.observed import ObservedCells, read_carried
 from micefleet.tables import conform
 from micefleet.tables.identities import id_texts, row_identities
 from micefleet.tasks import Progress
-
-_START_OVER = "choose another output, or pass overwrite to start again"
 
 
 def apply(
@@ -47,7 +45,7 @@ def apply(
 ) -> None:
     """Leave a finished store at `out`. `check` sees the schema before anything is written."""
     began, progress, m = time.monotonic(), progress or preflight.silent, len(models.chains)
-    preflight.require_apart(table, out)
+    claim = Claim.on(out, table, overwrite)
     if not out.memory and out.url == models.url:
         raise InputError(
             f"{out} is the run that the models come from; choose another output for the new rows."
@@ -56,26 +54,28 @@ def apply(
     spec = ingestion.spec
     if check:
         check(spec.schema)
-    known = RunSpec.find(out) if layout.is_claimed(out) and not overwrite else None
-    if known:
+    _require_models(models, {column.name: column.missing for column in spec.schema.modelled})
+    if known := claim.known:
         manifest = layout.find_manifest(out)
         if known.models != models.digest or (manifest and manifest["m"] != m):
-            raise InputError(f"{out} holds a run that was not filled from these models; {_START_OVER}.")
-        preflight.require_same_settings(known, spec.settings, out, _START_OVER)
-        preflight.require_same_input(known, ingestion, out, _START_OVER)
+            raise InputError(f"{out} holds a run that was not filled from these models; {START_OVER}.")
+        claim.require_same_settings(spec.settings)
+        claim.require_same_input(ingestion)
         if manifest:
             return
     if out.memory and spec.geometry.stripes > 1:
         _require_room(spec, m, workers)
 
-    with writable(out) as lease:
-        workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
-        if overwrite and layout.is_claimed(out):
-            layout.erase(lease.store)
-        elif RunSpec.find(out) != known:
-            raise InputError(f"Another run has just written to {out}; run again to compare with it.")
+    # What another release left half done may have been read otherwise, and filled from other draws.
+    with claim.held(workers, afresh=bool(known and known.release != spec.release)) as lease:
         spec.save(lease.store)
         margins, fingerprint, has_carried = ingestion.take_in(lease)
+        try:
+            # Only now are the cells that `reimpute` discards counted.
+            _require_models(models, {name: margin.missing for name, margin in margins.items()})
+        except InputError:
+            layout.erase(lease.store)
+            raise
         outcome = {
             "m": m,
             "sweeps": 0,
@@ -84,13 +84,17 @@ def apply(
             "seconds": {"reading": time.monotonic() - began},
             **_describe(models, spec.schema, margins),
         }
-        margins = {name: _widened(own, models.prepared.margins[name]) for name, own in margins.items()}
-        steps = {name: step for name, step in models.plan.steps.items() if margins[name].missing}
-        prepared = Prepared(margins, fingerprint, has_carried, replace(models.plan, steps=steps))
+        margins = {name: _widened(own, models.margins[name]) for name, own in margins.items()}
+        prepared = Prepared(margins, fingerprint, has_carried, plan_for_gaps(models.plan, margins))
         prepared.save(lease.store)
         tables = completed_tables(lease.store, spec, prepared, m)
         write = partial(_fill_stripe, models, tables)
         publish(lease, spec, prepared, outcome, None, write, {}, workers, progress)
+
+
+def plan_for_gaps(plan: Plan, margins: Mapping[str, Margin]) -> Plan:
+    """Of a plan for every column, the part that rows with these margins use."""
+    return replace(plan, steps={name: step for name, step in plan.steps.items() if margins[name].missing})
 
 
 def _identify(
@@ -112,6 +116,18 @@ def _identify(
     )
 
 
+def _without_model(plan: Plan) -> dict[str, Note]:
+    return {name: note for name, notes in plan.notes.items() for note in notes if note.code == "no_model"}
+
+
+def _require_models(models: Models, gaps: Mapping[str, int]) -> None:
+    for name, note in _without_model(models.plan).items():
+        if gaps[name]:
+            raise InputError(
+                f"Column {name!r} has {counted(gaps[name], 'gap')} in the new rows, but no model: {note}."
+            )
+
+
 def _require_room(spec: RunSpec, m: int, workers: Workers) -> None:
     size = 8 * spec.schema.rows * sum(1 + m * bool(column.missing) for column in spec.schema.columns)
     if 2 * size > workers.capacity().memory_bytes:
@@ -122,7 +138,7 @@ def _require_room(spec: RunSpec, m: int, workers: Workers) -> None:
 
 def _unseen(models: Models, name: str, levels: int) -> np.ndarray:
     """For each level, whether no training row had it."""
-    counts, rule = models.prepared.margins[name].counts, models.plan.rules[name]
+    counts, rule = models.margins[name].counts, models.plan.rules[name]
     unseen = np.ones(levels, bool)
     unseen[: len(counts)] = (counts == 0) & (np.arange(len(counts)) != rule.otherwise) & (not rule.derive)
     return unseen
@@ -184,10 +200,12 @@ def _without_unseen(
     """Make gaps of the unseen levels in `values`, since no model knows what they mean.
 
     A rule must judge the real label, though. So this returns the codes of the columns that rules read,
-    and a plan whose rules know the new levels. To the models those are the reference level.
+    and a plan whose rules know the new levels. To the models those are the reference level, as they
+    are in a column that has no model to fill it.
     """
     plan, coded = models.plan, {}
     ruling = {name for rule in plan.rules.values() for name in (*rule.sources, *rule.limits)}
+    ruling |= set(_without_model(plan))
     for column in schema.modelled:
         name = column.name
         if column.categorical and (unseen := _unseen(models, name, len(column.levels))).any():

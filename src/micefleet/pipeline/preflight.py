@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 from micefleet.store.layout import RunSpec
+from micefleet.store.migration import FIRST_RELEASE
 from micefleet.tables import Source, open_source, profile
 from micefleet.tasks import Progress
 
@@ -90,11 +92,28 @@ def require_same_input(known: RunSpec, ingestion: Ingestion, store: Location, re
     new = ingestion.spec
     if new.stamp and new.stamp == known.stamp:
         return
-    for path, old, now in _differences(_outline(known.schema), _outline(new.schema)):
+    with naming_release(known, store):
+        for path, old, now in _differences(_outline(known.schema), _outline(new.schema)):
+            raise InputError(
+                f"The input has changed since {store} was written: {path} was {old} and is now {now}; "
+                f"{remedy}."
+            )
+        ingestion.require_same_rows(store, remedy)
+
+
+@contextmanager
+def naming_release(known: RunSpec, store: Location) -> Iterator[None]:
+    """Where the rows differ from those of an earlier release's run, it may be the reading that changed."""
+    try:
+        yield
+    except InputError as error:
+        if known.release != FIRST_RELEASE:
+            raise
         raise InputError(
-            f"The input has changed since {store} was written: {path} was {old} and is now {now}; {remedy}."
-        )
-    ingestion.require_same_rows(store, remedy)
+            f"The input does not read as it did when micefleet {known.release} began {store}, which is left "
+            "as it is. Blanks, padded labels, '?' and numbers held as text are read otherwise now, so a "
+            f"table with any needs a new run. If it has none: {error}"
+        ) from None
 
 
 def _outline(schema: Schema) -> dict[str, Any]:

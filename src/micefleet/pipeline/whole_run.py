@@ -2,31 +2,35 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 from micefleet.cluster import Workers
 from micefleet.cluster.worker_cache import RunHandle
+from micefleet.diagnostics.convergence import updates
 from micefleet.errors import DamageError, InputError
 from micefleet.locations import Location
+from micefleet.notes import Note
 from micefleet.pipeline import preflight
+from micefleet.pipeline.claims import START_OVER, Claim
 from micefleet.pipeline.fleet import Fleet, SubmitChain
-from micefleet.pipeline.ingestion import Ingestion, summary_key
+from micefleet.pipeline.ingestion import summary_key
+from micefleet.pipeline.preparation import prepare
 from micefleet.pipeline.publication import finish
 from micefleet.planning.footprint import estimate, readable
+from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 from micefleet.store import layout
-from micefleet.store.checkpoints import discard_damaged
-from micefleet.store.layout import Prepared, RunSpec
-from micefleet.store.lease import Lease, hold
+from micefleet.store.checkpoints import Checkpoint, discard_damaged
+from micefleet.store.layout import RunSpec
 from micefleet.tasks import Progress
+from micefleet.version import __version__
 
-_START_OVER = "choose another output, or pass overwrite to start again"
 _KEEP_IT = "a run can only be continued with the input and settings that it had"
+# Fewer draws than this often agree by chance.
+_FEWEST_DRAWS = 10
 
 
 def impute(
@@ -43,55 +47,50 @@ def impute(
 ) -> None:
     """Leave a finished store at `out`. `check` sees the schema before anything is written."""
     began, progress = time.monotonic(), progress or preflight.silent
-    preflight.require_apart(table, out)
-    claimed = layout.is_claimed(out)
-    known = RunSpec.find(out) if claimed and not overwrite else None
-    origin = _origin(continue_from, out, settings) if continue_from else None
+    claim = Claim.on(out, table, overwrite)
+    known, origin = claim.known, _origin(continue_from, out, settings) if continue_from else None
     if known and known.models:
-        raise InputError(f"{out} holds new rows filled from another run's models; {_START_OVER}.")
+        raise InputError(f"{out} holds new rows filled from another run's models; {START_OVER}.")
     if continue_from and continue_from.is_local:
         workers.require_visible([continue_from.url])
-    if known:
-        preflight.require_same_settings(known, settings, out, _START_OVER)
-    ingestion = preflight.identify(
-        preflight.open_input(table, settings, workers), settings, workers, progress, known or origin
-    )
+    if begun := origin or known:
+        settings = begun.meaning_of(settings)
+    claim.require_same_settings(settings)
+    # A table that another release did not finish reading is read again, so that it is all read one way.
+    trusted = known if known and (known.release == __version__ or layout.is_prepared(out)) else origin
+    source = preflight.open_input(table, settings, workers)
+    ingestion = preflight.identify(source, settings, workers, progress, trusted)
     if check:
         check(ingestion.spec.schema)
     if continue_from and origin:
         preflight.require_same_input(origin, ingestion, continue_from, _KEEP_IT)
-    if known:
-        preflight.require_same_input(known, ingestion, out, _START_OVER)
-        if _is_done(known, layout.find_manifest(out), settings, out):
-            return
-    spec, capacity = known or ingestion.spec, workers.capacity()
+    claim.require_same_input(ingestion)
+    if known and _is_done(known, layout.find_manifest(out), settings, out):
+        return
+    spec = replace(ingestion.spec, release=begun.release) if begun else ingestion.spec
+    ingestion, capacity = replace(ingestion, spec=spec), workers.capacity()
     footprint = estimate(spec.schema, spec.geometry, settings, capacity)
     if out.memory and 2 * footprint.store_bytes + footprint.memory_bytes > capacity.memory_bytes:
         raise InputError(
             f"The results need {readable(footprint.store_bytes)}, too much to keep in memory; "
             "give a path as out."
         )
-    if claimed and overwrite:
+    if claim.erases:
         # Settings that only the rows can fault must fail before the old run is gone.
         ingestion.prepare(None)
 
-    with writable(out) as lease:
-        workers.require_visible([f"{out}/{lease.key}"] if out.is_local else [])
-        if overwrite and layout.is_claimed(out):
-            layout.erase(lease.store)
-        elif RunSpec.find(out) != known:
-            raise InputError(f"Another run has just written to {out}; run again to compare with it.")
+    with claim.held(workers) as lease:
         earlier = layout.find_manifest(out)
         if known and _is_done(known, earlier, settings, out):
             return
         handle, mended = RunHandle(lease.store, lease.token, footprint, lease), set[str]()
         while True:
-            prepared = _prepare(ingestion, lease, fresh=not (known or mended))
-            plan = prepared.plan
-            prepared_at = time.monotonic()
-            fleet = Fleet(handle, spec, plan, settings.m, workers, progress, submit_chain, continue_from)
             try:
+                spec, prepared = prepare(ingestion, lease, continue_from, fresh=not (known or mended))
+                plan, prepared_at = prepared.plan, time.monotonic()
+                fleet = Fleet(handle, spec, plan, settings.m, workers, progress, submit_chain, continue_from)
                 sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
+                plan = _note_constant_draws(out, spec, plan, settings.m, sweeps)
                 outcome = {
                     "m": settings.m,
                     "sweeps": sweeps,
@@ -127,13 +126,13 @@ def _origin(old: Location, out: Location, settings: Settings) -> RunSpec:
     origin = RunSpec.load(old)
     if origin.models:
         raise InputError(f"{old} holds new rows and has no chains; continue the run that filled them.")
-    preflight.require_same_settings(origin, settings, old, _KEEP_IT)
+    preflight.require_same_settings(origin, origin.meaning_of(settings), old, _KEEP_IT)
     return origin
 
 
 def _is_done(known: RunSpec, manifest: dict[str, Any] | None, settings: Settings, out: Location) -> bool:
     if settings.sweeps not in (known.settings.sweeps, manifest and manifest["sweeps"]):
-        remedy = "continue it into a new store, or pass overwrite to start again" if manifest else _START_OVER
+        remedy = "continue it into a new store, or pass overwrite to start again" if manifest else START_OVER
         raise InputError(
             f"{out} was made with other settings: sweeps was {known.settings.sweeps} and is now "
             f"{settings.sweeps}; {remedy}."
@@ -141,36 +140,24 @@ def _is_done(known: RunSpec, manifest: dict[str, Any] | None, settings: Settings
     if manifest and settings.m < manifest["m"]:
         raise InputError(
             f"{out} was made with other settings: m was {manifest['m']} and is now {settings.m}; "
-            f"{_START_OVER}."
+            f"{START_OVER}."
         )
     return bool(manifest and manifest["m"] == settings.m)
 
 
-def _prepare(ingestion: Ingestion, lease: Lease, fresh: bool) -> Prepared:
-    store, spec = lease.store, ingestion.spec
-    if not fresh and not ingestion.missing_stripes(store):
-        with suppress(DamageError):
-            return Prepared.load(store)
-    # The stamp too, so that stripes are never trusted for files that they did not come from.
-    spec.save(store)
-    try:
-        prepared = ingestion.prepare(lease)
-    except InputError:
-        if fresh:
-            layout.erase(store)
-        raise
-    prepared.save(store)
-    return prepared
-
-
-@contextmanager
-def writable(out: Location) -> Iterator[Lease]:
-    """Hold the lease. A folder that was made only for it does not outlast it."""
-    new = out.is_local and not Path(out.url).exists()
-    try:
-        with hold(out) as lease:
-            yield lease
-    finally:
-        if new:
-            with suppress(OSError):
-                Path(out.url).rmdir()
+def _note_constant_draws(store: Location, spec: RunSpec, plan: Plan, m: int, sweeps: int) -> Plan:
+    """The plan, with a note on each column whose gaps all got the same value in every chain."""
+    values: dict[str, set[float]] = {name: set() for name in plan.steps}
+    draws = dict.fromkeys(values, 0)
+    for chain in range(m):
+        if not values:
+            break
+        log = Checkpoint(store, spec.geometry, chain, sweeps).record()["log"]
+        for name, places in updates(log, plan).items():
+            if name in values and (cells := int(log["cells"][places[-1]])):
+                values[name] |= {log["min"][places[-1]], log["max"][places[-1]]}
+                draws[name] += cells
+        values = {name: seen for name, seen in values.items() if len(seen) < 2}
+    note = Note("constant_draws", "every draw is the same value, so its gaps add no uncertainty")
+    noted = {name: (*plan.notes.get(name, ()), note) for name in values if draws[name] >= _FEWEST_DRAWS}
+    return replace(plan, notes=plan.notes | noted)

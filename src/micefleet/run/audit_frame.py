@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from micefleet.run.stored import StoredRun
+from micefleet.run.stored_run import StoredRun
 from micefleet.sampler.log import VECTORS, unpack_vectors, worded
 
 _COLUMNS = (

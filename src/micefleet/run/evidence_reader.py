@@ -2,15 +2,22 @@
 
 import json
 import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from micefleet.cluster.placement import PlacedBlocks
+from micefleet.cluster.revisit import revisit
 from micefleet.diagnostics.convergence import Verdict
 from micefleet.diagnostics.evidence import Evidence
 from micefleet.diagnostics.misfit import CHECKED_ROWS
-from micefleet.methods import Draw
-from micefleet.run.stored import StoredRun
+from micefleet.methods import Draw, Record
+from micefleet.run.stored_run import StoredRun
 from micefleet.sampler.block import Block, Memory, Observed
+from micefleet.sampler.chain import Chain
+from micefleet.store import migration
 from micefleet.store.arrays import read_vector
 from micefleet.store.observed import ObservedCells
 
@@ -49,17 +56,38 @@ def gather(run: StoredRun) -> Evidence:
         Verdict(**run.manifest["convergence"]),
         _last_events(run),
         logs,
-        {name: Draw(**draw) for name, draw in record["draws"].items()},
+        _last_models(run, record, logs[0]),
         sample,
         {name: np.array([chain[name] for chain in chains]) for name in plan.steps},
     )
 
 
-def _last_events(run: StoredRun) -> dict[str, list[dict[str, str]]]:
-    events: dict[str, list[dict[str, str]]] = {name: [] for name in run.plan.steps}
+def _last_models(run: StoredRun, record: Record, log: Record) -> dict[str, Draw]:
+    """Of the first chain. A checkpoint of format 1 has none that can be read, so they are fitted again."""
+    if record["draws"] or not run.plan.steps:
+        return {name: Draw(**draw) for name, draw in record["draws"].items()}
+    methods = {model["column"]: model["method"] for model in (log["models"][each] for each in log["model"])}
+    with run.workers() as workers:
+        task = partial(_refit, run.sweeps, methods)
+        (draws,) = revisit(run.store, run.spec, run.plan, workers, [0], task, run.sweeps, own_plan=False)
+    return draws
+
+
+def _refit(sweep: int, methods: dict[str, str], chain: Chain, blocks: PlacedBlocks) -> dict[str, Draw]:
+    """By the `methods` that the log ends with, so that the parameters are those that it names."""
+    return {
+        name: chain.fit(
+            replace(step, target=replace(step.target, method=methods[name], named=True)), sweep
+        ).draw
+        for name, step in chain.plan.steps.items()
+    }
+
+
+def _last_events(run: StoredRun) -> dict[str, list[dict[str, Any]]]:
+    events: dict[str, list[dict[str, Any]]] = {name: [] for name in run.plan.steps}
     for chain in range(run.m if events else 0):
         for own, text in zip(
             events.values(), read_vector(run.store, f"audit/{chain}/events")[-len(events) :], strict=True
         ):
-            own.append(json.loads(text) if text else {})
+            own.append(migration.events(json.loads(text)) if text else {})
     return events

@@ -1,35 +1,39 @@
 """What users hold once a table has been imputed."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
-from micefleet import tables
+from micefleet import pipeline, tables
+from micefleet.cluster import connect
 from micefleet.cluster.thread_workers import ThreadWorkers
-from micefleet.design.terms import Term
-from micefleet.errors import counted
+from micefleet.errors import InputError
 from micefleet.locations import Location
-from micefleet.planning.congeniality import ignores
+from micefleet.numerics.blas import single_threaded_blas
+from micefleet.pipeline.models import Models
+from micefleet.pipeline.replay import Verification
 from micefleet.pooling.analyses import Analyses
-from micefleet.run.applying import Applying
-from micefleet.run.diagnosing import Diagnosing
-from micefleet.run.replaying import Replaying
-from micefleet.run.stored import StoredRun
-from micefleet.schema import Schema, Stripe
-from micefleet.store.completed import CompletedTables
-from micefleet.tasks import Mapper
+from micefleet.run.stored_run import StoredRun
+from micefleet.run.summary import summarise
+from micefleet.schema import Schema
+from micefleet.settings import Cluster, validate
+from micefleet.settings.read_options import Reading
+from micefleet.tasks import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from micefleet.diagnostics.evidence import Evidence
+    from micefleet.diagnostics.findings import Diagnostics
 
-class Run(Applying, Diagnosing, Replaying, Analyses):
+
+class Run(Analyses):
     """The completed tables of one run, with their audit log. Get one from `impute` or `open`."""
 
     def __init__(self, store: Location, client: Any = None) -> None:
-        self._stored = StoredRun(store, client)
+        self._stored = stored = StoredRun(store, client)
+        super().__init__(stored.tables, stored.complete, stored.mapper, stored.ignored_terms)
 
     @property
     def m(self) -> int:
@@ -51,38 +55,20 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
 
     def complete(self, imputation: int) -> "pd.DataFrame":
         """One completed table, numbered from 0, with the input's rows, order, index, names and dtypes."""
-        read = partial(self._tables.stripe, self._stored.chain_number(imputation))
-        return tables.to_pandas(
-            self.schema, list(ThreadWorkers().map(read, range(self._tables.stripe_count)))
-        )
+        return self._stored.complete(imputation)
 
     def to_dask(self, imputation: int) -> Any:
         """`complete` as a Dask DataFrame, which reads the store only when computed."""
-        import dask
-        import dask.dataframe as dd
+        from micefleet.run.partitions import dask_frame
 
-        number, completed = self._stored.chain_number(imputation), self._tables
-        # Dask would otherwise change the dtype of text columns.
-        with dask.config.set({"dataframe.convert-string": False}):
-            if completed.store.memory:
-                return dd.from_pandas(self.complete(number), npartitions=completed.stripe_count, sort=False)
-            first = completed.stripe(number, 0)
-            carried = None if first.carried is None else first.carried[:0]
-            meta = tables.to_pandas(
-                self.schema,
-                [Stripe(0, 0, {name: each[:0] for name, each in first.values.items()}, {}, carried)],
-            )
-            read = partial(_read_frame, completed, number, self.manifest["finished"])
-            return dd.from_map(
-                read, range(completed.stripe_count), meta=meta, enforce_metadata=False, label="micefleet"
-            )
+        return dask_frame(self._stored, imputation)
 
     def export(
         self, destination: str | os.PathLike[str], format: str = "parquet", overwrite: bool = False
     ) -> list[str]:
         """Write each completed table as Parquet or CSV under `imputation=N/`, and return the files' names."""
-        location, completed = Location.parse(destination), self._tables
-        with self._mapper() as mapper:
+        location, completed = Location.parse(destination), self._stored.tables
+        with self._stored.mapper() as mapper:
             return tables.export(
                 self.schema,
                 completed.stripe,
@@ -111,50 +97,146 @@ class Run(Applying, Diagnosing, Replaying, Analyses):
 
     def summary(self) -> str:
         """A few lines on what was filled, and on every column that still has gaps, and why."""
-        manifest, lines, filled = self.manifest, [], 0
-        for each in manifest["columns"]:
-            name, given = each["column"], self._stored.spec.settings.column(each["column"])
-            left = manifest["gaps_left"].get(name, 0) if each["method"] else each["missing"]
-            filled += each["missing"] - left
-            if left:
-                why = "outside only_where" if given.only_where else "derive has no value there"
-                lines.append(
-                    f"Column {name!r} still has {counted(left, 'gap')}: "
-                    f"{why if each['method'] else 'it is carried through, as ' + each['note']}."
-                )
-            elif each["note"] and "selected" not in each["note"]:
-                lines.append(
-                    f"Column {name!r}: {'carried through, as ' * (each['kind'] == 'id')}{each['note']}."
-                )
-        if selecting := sum("predictors selected" in each["note"] for each in manifest["columns"]):
-            lines.append(f"Predictors were selected for {selecting:,} columns; the audit log lists them.")
-        verdict = {True: "converged", False: "NOT converged", None: "convergence not judged"}[
-            manifest["convergence"]["converged"]
-        ]
-        columns = sum(bool(each["method"]) for each in manifest["columns"])
-        how = f"{counted(self.sweeps, 'sweep')}, {verdict}"
-        if applied := manifest.get("applied"):
-            how = f"from the models of {applied['run']}"
-        head = f"{counted(self.m, 'imputation')} of {counted(self.schema.rows, 'row')}: "
-        head += f"{counted(filled, 'gap')} filled in {counted(columns, 'column')}, {how}."
-        return "\n".join([head, *lines])
+        return summarise(self._stored.spec, self.manifest)
+
+    def diagnostics(self) -> "Diagnostics":
+        """Whether the chains `.converged`, and `.findings`, each with `.column`, `.code` and `.message`.
+
+        Examples
+        --------
+        >>> import micefleet
+        >>> from micefleet.demo import clinic_table
+        >>> diagnostics = micefleet.impute(clinic_table(500)).diagnostics()
+        >>> diagnostics.converged, diagnostics.findings
+        (True, [])
+        """
+        return self._diagnostics
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained HTML page with no individual rows. It is also written to `path`, if given."""
+        from micefleet.report import render_report
+
+        if path is not None:
+            if (given := os.fspath(path)).endswith("/") or os.path.isdir(given):  # noqa: PTH112
+                raise InputError(f"{given} is a folder; give the report a file name, such as report.html.")
+            folder, _, name = Location.parse(given).url.rpartition("/")
+        page = render_report(self._evidence, self._diagnostics, self._stored.manifest, self.summary())
+        if path is not None:
+            Location(folder or "/").put(name, page.encode())
+        return page
+
+    def verify(self, chain: int | None = None) -> Verification:
+        """Replay every chain, or one, from the stored observed cells, and compare the store with it.
+
+        It takes about as long as the run did, and writes nothing.
+
+        Returns
+        -------
+        Verification
+            `ok`; `problems`, each with its chain, sweep, column or rows; and a `note` on what was checked.
+        """
+        return self._stored.verify(chain)
+
+    def reconstruct(self, chain: int, sweep: int, column: str, rows: range | None = None) -> "pd.DataFrame":
+        """What one update of the audit log saw and did, found by replaying the chain up to it.
+
+        Parameters
+        ----------
+        chain, sweep, column
+            The update. Sweep 0 is the draw of starting values.
+        rows
+            Give only these input rows, counted from 0. The result must fit in memory.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by input row: `role` ("fitted" or "drawn"), the columns that the model read as they
+            stood at that moment, and last the column itself.
+        """
+        from micefleet.run.reconstruction import reconstruct
+
+        return reconstruct(self._stored, chain, sweep, str(column), rows)
+
+    def apply(
+        self,
+        new_table: Any,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+        check: Callable[[Schema], None] | None = None,
+        read: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Fill the gaps of new rows `m` times from this run's models, with no refit.
+
+        The first call fits a model of every column in every chain, and saves them in the store.
+
+        Parameters
+        ----------
+        new_table
+            Anything that `impute` takes, with the columns that this run modelled. Any of them may have gaps.
+        out
+            Path or URL of a new store. With None the result is kept in this process's memory.
+        overwrite
+            Delete any run at `out` first.
+        progress
+            Called with a stage's name, the units done and the units in all.
+        check
+            Called with the new table's schema before anything is written. It may raise.
+        read
+            How to read the new table's files, if not as the training table's were read.
+
+        Examples
+        --------
+        >>> import micefleet
+        >>> from micefleet.demo import clinic_table
+        >>> run = micefleet.impute(clinic_table(300, seed=0), m=2, sweeps=3)
+        >>> int(run.apply(clinic_table(20, seed=1)).complete(0).isna().sum().sum())
+        0
+        """
+        reading, client = None if read is None else validate(Reading, read), self._stored.client
+        fill = partial(
+            pipeline.apply,
+            new_table,
+            self._models,
+            overwrite=overwrite,
+            progress=progress,
+            check=check,
+            read=reading,
+        )
+        if out is None:
+            fill(store := Location.in_memory(), ThreadWorkers())
+        else:
+            with connect(Cluster.model_construct(), client) as workers:
+                fill(store := Location.parse(out), workers)
+        return type(self)(store, client)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A run in memory takes its store along, and any other its path. A client stays behind."""
+        return type(self), (self._stored.store,)
 
     def __repr__(self) -> str:
         return f"<Run at {self._stored.store}>\n{self.summary()}"
 
-    @property
-    def _tables(self) -> CompletedTables:
-        return self._stored.tables
+    def _repr_html_(self) -> str:
+        from micefleet.report import render_summary
 
-    @contextmanager
-    def _mapper(self) -> Iterator[Mapper]:
+        return render_summary(self.summary(), None if self._stored.spec.models else self._diagnostics)
+
+    @cached_property
+    def _evidence(self) -> "Evidence":
+        from micefleet.run.evidence_reader import gather
+
+        return gather(self._stored)
+
+    @cached_property
+    def _diagnostics(self) -> "Diagnostics":
+        from micefleet.diagnostics.findings import diagnose
+
+        with single_threaded_blas():
+            return diagnose(self._evidence)
+
+    @cached_property
+    def _models(self) -> Models:
         with self._stored.workers() as workers:
-            yield workers.map
-
-    def _ignored_terms(self, outcome: str, terms: list[Term]) -> list[str]:
-        return [term.label for term in terms if ignores(self._stored.plan, outcome, term)]
-
-
-def _read_frame(completed: CompletedTables, imputation: int, version: str, stripe: int) -> "pd.DataFrame":
-    """`version` only makes Dask see a store that was written again as a new one."""
-    return tables.to_pandas(completed.schema, [completed.stripe(imputation, stripe)])
+            return pipeline.models_of(self._stored, workers)

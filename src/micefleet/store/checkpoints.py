@@ -17,6 +17,8 @@ from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.sampler.block import Block
+from micefleet.store import migration
+from micefleet.store.layout import FORMAT
 from micefleet.store.sealed import damaged, fetch, load_record, overlapped, save_record, seal, unseal
 
 #: The first block of a part, and the block after its last.
@@ -65,11 +67,12 @@ class Checkpoint:
         return key.startswith(f"state/chains/{self.chain}/")
 
     def commit(self, record: Record) -> None:
-        save_record(self.store, self._key(), record)
+        save_record(self.store, self._key(), record | {"format": FORMAT})
         forget(self.store, self.chain, self.sweep)
 
     def record(self) -> Record:
-        return load_record(self.store, self._key())
+        saved = load_record(self.store, self._key())
+        return saved if "format" in saved else migration.checkpoint(saved)
 
     def write_cells(self, blocks: Sequence[Block]) -> list[Part]:
         size = sum(cells.nbytes for cells in blocks[0].imputed.values())

@@ -19,10 +19,12 @@ import pyarrow.parquet as pq
 
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
+from micefleet.planning.rows import ObservedRows
 from micefleet.sampler.block import Memory, Observed, Space
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column, Schema, Stripe
 from micefleet.store.sealed import damaged, fetch, overlapped, seal, unseal
+from micefleet.tasks import Mapper
 
 _LOADING_BYTES = 48 << 20
 # Smaller pieces hold too few rows with like gaps to gain from grouping.
@@ -132,6 +134,9 @@ class ObservedCells:
             column.name: column.to_working(*self.column(pieces, place)).take(places)
             for place, column in enumerate(self.schema.modelled)
         }
+
+    def rows(self, mapper: Mapper) -> ObservedRows:
+        return ObservedRows(self.geometry, partial(range, self.geometry.stripes), self.working, mapper)
 
     def load(
         self, plan: Plan, blocks: range, spaces: Sequence[Space], check: Callable[[], None]

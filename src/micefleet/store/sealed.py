@@ -62,6 +62,14 @@ def unseal(piece: memoryview, store: Location, key: str, place: int = 0) -> memo
 
 
 def save_record(store: Location, key: str, record: Any) -> None:
+    store.put(key, _sealed(record).data)
+
+
+def record_digest(record: Any) -> str:
+    return _sealed(record)[-SEAL_BYTES:].tobytes().hex()
+
+
+def _sealed(record: Any) -> np.ndarray:
     """A JSON header, then the bytes of the arrays that it points to."""
     arrays: list[np.ndarray] = []
 
@@ -78,7 +86,7 @@ def save_record(store: Location, key: str, record: Any) -> None:
     head = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
     content = np.concatenate([head, *arrays, np.empty(SEAL_BYTES, np.uint8)])
     seal(content)
-    store.put(key, content.data)
+    return content
 
 
 def load_record(store: Location, key: str) -> Any:

@@ -186,7 +186,7 @@ def test_saved_models_need_no_training_rows(saved, tmp_path):
 
 def test_damaged_models_are_fitted_again(saved, tmp_path):
     expected = saved.apply(new_rows(50)).complete(1)
-    next((tmp_path / "trained").glob("state/models/*/1")).write_bytes(b"broken")
+    next((tmp_path / "trained").glob("state/models/*/*/*-1")).write_bytes(b"broken")
     assert_frame_equal(micefleet.open(tmp_path / "trained").apply(new_rows(50)).complete(1), expected)
     assert saved.verify().ok
 
