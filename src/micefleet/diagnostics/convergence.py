@@ -11,13 +11,12 @@ move too little to show, so it is held to the sweeps that the plan says it needs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import compress
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from micefleet.methods import Record, Target
+from micefleet.methods import Record, Target, method_named
 from micefleet.sampler.plan import Plan
 
 #: With `sweeps="auto"`, the chains are judged after each of these.
@@ -38,20 +37,37 @@ _EXACT = 0.05
 _MOST_LISTED = 20
 
 
+class Statistic(NamedTuple):
+    """Something about a column that is followed from sweep to sweep."""
+
+    kind: Literal["mean", "sd", "share", "sigma", "coefficient"]
+    #: The label of a share's level, or the name of a coefficient.
+    subject: str = ""
+
+    def __str__(self) -> str:
+        return {"share": "share of ", "sigma": "residual sd", "coefficient": "coefficient "}.get(
+            self.kind, self.kind
+        ) + self.subject
+
+
 class Trace(NamedTuple):
-    """One column in one chain."""
+    """One column in one chain. Its statistics are the summaries, then the coefficients."""
 
     method: str
-    names: list[str]
+    summaries: list[Statistic]
+    #: Names alone, since a wide table has millions.
+    coefficients: list[str]
     #: Shape (sweeps judged, statistics).
     values: np.ndarray
     #: The squared standard error of each statistic.
     variances: np.ndarray
-    #: How many statistics come before the coefficients.
-    summaries: int
     #: Coefficients are comparable between chains that agree on this.
     held: bytes
     sweeps: int
+
+    def statistic(self, place: int) -> Statistic:
+        beyond = place - len(self.summaries)
+        return self.summaries[place] if beyond < 0 else Statistic("coefficient", self.coefficients[beyond])
 
 
 Traces = dict[str, Trace]
@@ -62,7 +78,8 @@ class Verdict:
     #: None if there were too few sweeps to tell.
     converged: bool | None
     reason: str
-    #: The worst statistic of each column that failed, worst first: column, statistic, check, value, limit.
+    #: The worst statistic of each column that failed, worst first: column, check, value, limit, the
+    #: `statistic` in words and, unless the store is of format 1, its fields as `trace`.
     unsettled: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -105,40 +122,40 @@ def _trace(
     log: Record, target: Target, places: np.ndarray, shares: Vectors, fitted: Vectors, drawn: Vectors
 ) -> Trace:
     judged, last = places[judged_sweeps(len(places)) - 1], places[-1]
-    names, values, variances = _summaries(log, target, judged, shares)
-    model, summaries, held = log["models"][log["model"][last]], len(names), b""
+    summaries, values, variances = _summaries(log, target, judged, shares)
+    model, names, held = log["models"][log["model"][last]], [], b""
     parameters, same = model["parameters"], log["model"] == log["model"][last]
     if same[judged].all() and 0 < len(parameters) == fitted.lengths[last] == drawn.lengths[last]:
         recent = places[-_DRAWS:][same[places[-_DRAWS:]]]
         estimates, errors = fitted[judged], np.square(drawn[recent] - fitted[recent]).mean(axis=0)
-        zeros, linear = estimates == 0, parameters[-1] == "sigma"
-        if linear and estimates[-1, -1] < _EXACT * target.scale:
+        zeros, sigma = estimates == 0, method_named(model["method"]).has_sigma
+        if sigma and estimates[-1, -1] < _EXACT * target.scale:
             errors[:] = 0
         # Of two redundant predictors either may be held at zero. Only sigma is blind to the choice.
-        steady = np.arange(len(parameters) - linear) if (zeros == zeros[-1]).all() else np.arange(0)
-        kept = np.concatenate([np.full(linear * 1, -1), steady])
-        names += ["residual sd"] * linear + [f"coefficient {parameters[place]}" for place in steady.tolist()]
+        steady = np.arange(len(parameters) - sigma) if (zeros == zeros[-1]).all() else np.arange(0)
+        kept = np.concatenate([np.full(sigma * 1, -1), steady])
+        summaries += [Statistic("sigma")] * sigma
+        names, held = parameters[: len(steady)], zeros[-1].tobytes()
         values, variances = np.hstack([values, estimates[:, kept]]), np.append(variances, errors[kept])
-        summaries, held = summaries + linear, zeros[-1].tobytes()
-    return Trace(model["method"], names, values, variances, summaries, held, len(places))
+    return Trace(model["method"], summaries, names, values, variances, held, len(places))
 
 
 def _summaries(
     log: Record, target: Target, judged: np.ndarray, shares: Vectors
-) -> tuple[list[str], np.ndarray, np.ndarray]:
+) -> tuple[list[Statistic], np.ndarray, np.ndarray]:
     """Their variances are those between independent draws from a bootstrap of the observed values."""
     margin, cells = target.margin, max(log["cells"][judged].min(), 1)
     weight = 1 / cells + 1 / max(log["rows_fitted"][judged[-1]], 1)
     if shares.lengths[judged[-1]]:
         values = shares[judged]
         usual = (values.mean(axis=0) + margin.counts / max(margin.observed, 1)) / 2
-        names = [f"share of {level}" for level in target.column.levels]
-        return names, values, usual * (1 - usual) * weight + cells**-2.0
+        statistics = [Statistic("share", str(level)) for level in target.column.levels]
+        return statistics, values, usual * (1 - usual) * weight + cells**-2.0
     values = np.column_stack([log["mean"][judged], log["sd"][judged]])
     variance = np.fmax(margin.sd, values[-1, 1]) ** 2 * weight
     squares = np.square((margin.quantiles - margin.mean) / (margin.sd or 1))
     kurtosis = max(squares @ squares / len(squares), 3)
-    return ["mean", "sd"], values, np.array([variance, variance * (kurtosis - 1) / 4])
+    return [Statistic("mean"), Statistic("sd")], values, np.array([variance, variance * (kurtosis - 1) / 4])
 
 
 def judge(chains: Sequence[Traces], plan: Plan) -> Verdict:
@@ -146,9 +163,9 @@ def judge(chains: Sequence[Traces], plan: Plan) -> Verdict:
         return Verdict(True, "No model reads an imputed cell, so one sweep is exact.")
     if (sweeps := next(iter(chains[0].values())).sweeps) < 3:
         return Verdict(None, "It takes at least 3 sweeps to judge convergence.")
-    count = sum(len(trace.names) for trace in chains[0].values())
+    count = sum(len(trace.variances) for trace in chains[0].values())
     z = -NormalDist().inv_cdf(_ALARM / count / 2)
-    # Chains that settled on different methods need not agree.
+    # Chains that ended with different methods need not agree.
     alike = all(chain[name].method == trace.method for chain in chains for name, trace in chains[0].items())
     failures = (
         _too_soon(name, plan, sweeps) or _worst(name, [chain[name] for chain in chains], z, alike)
@@ -165,20 +182,19 @@ def judge(chains: Sequence[Traces], plan: Plan) -> Verdict:
 def _too_soon(column: str, plan: Plan, sweeps: int) -> dict[str, Any] | None:
     if not (pair := plan.slow_pairs.get(column)) or pair.sweeps <= sweeps:
         return None
-    statistic = f"coefficient {pair.partner}"
-    return {
-        "column": column,
-        "statistic": statistic,
-        "check": "overlap",
-        "value": pair.sweeps,
-        "limit": sweeps,
-    }
+    return _failure(column, Statistic("coefficient", pair.partner), "overlap", pair.sweeps, sweeps)
+
+
+def _failure(column: str, statistic: Statistic, check: str, value: float, limit: float) -> dict[str, Any]:
+    words = {"statistic": str(statistic), "trace": statistic._asdict()}
+    return {"column": column, **words, "check": check, "value": value, "limit": limit}
 
 
 def _worst(column: str, chains: Sequence[Trace], z: float, alike: bool) -> dict[str, Any] | None:
     first = chains[0]
-    comparable = all((trace.names, trace.held) == (first.names, first.held) for trace in chains)
-    size = len(first.names) if comparable else min(trace.summaries for trace in chains)
+    layout = first.summaries, first.coefficients, first.held
+    comparable = all((trace.summaries, trace.coefficients, trace.held) == layout for trace in chains)
+    size = len(first.variances) if comparable else min(len(trace.summaries) for trace in chains)
     errors = np.sqrt(np.mean([trace.variances[:size] for trace in chains], axis=0))
     # Few draws give a rough standard error, so err on the large side.
     errors *= max(1, _DRAWS / (len(chains) * first.sweeps))
@@ -199,9 +215,8 @@ def _worst(column: str, chains: Sequence[Trace], z: float, alike: bool) -> dict[
     check, (scores, limit) = max(checks.items(), key=lambda item: item[1][0].max() / item[1][1])
     if scores.max() <= limit:
         return None
-    statistic = list(compress(first.names, usable))[scores.argmax()]
-    value, limit = round(float(scores.max()), 2), round(float(limit), 2)
-    return {"column": column, "statistic": statistic, "check": check, "value": value, "limit": limit}
+    statistic = first.statistic(np.flatnonzero(usable)[scores.argmax()])
+    return _failure(column, statistic, check, round(float(scores.max()), 2), round(float(limit), 2))
 
 
 def drift(values: np.ndarray, memory: float) -> np.ndarray:

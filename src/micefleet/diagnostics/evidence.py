@@ -6,18 +6,21 @@ from functools import cached_property
 
 import numpy as np
 
-from micefleet.design.fields import Field, Indicators, TermField
+from micefleet.design.fields import Field, Indicators
 from micefleet.diagnostics.convergence import Verdict, updates
 from micefleet.methods import Draw, Record, method_named
-from micefleet.methods.likelihood import LikelihoodMethod
-from micefleet.methods.norm import LinearMethod
 from micefleet.numerics.matrix import Matrix
-from micefleet.sampler.block import Block
+from micefleet.sampler.block import Block, Current
 from micefleet.sampler.plan import Plan
 
 #: A label, pattern or bin that stands for fewer rows than this could point to one of them.
 FEWEST_SHOWN = 5
 RARE = "(rare)"
+
+
+def spread(size: int, most: int) -> np.ndarray:
+    """At most so many places, from the whole length, since a block keeps the input's order."""
+    return np.arange(min(size, most)) * size // max(min(size, most), 1)
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,26 @@ class Evidence:
     imputed: dict[str, np.ndarray]
 
     @cached_property
-    def places(self) -> dict[str, np.ndarray]:
-        """Each column's updates in a log, which stand in the same places in every chain."""
-        return updates(self.logs[0], self.plan)
+    def _places(self) -> list[dict[str, np.ndarray]]:
+        return [updates(log, self.plan) for log in self.logs]
 
-    def last(self, name: str, statistic: str) -> np.ndarray:
-        """A statistic of a column's last update, in each log."""
-        return np.array([log[statistic][self.places[name][-1]] for log in self.logs])
+    def updates(self, name: str) -> list[tuple[Record, np.ndarray]]:
+        """Each log, with a column's place in it at each sweep. Chains differ in the length of their start."""
+        return [(log, places[name]) for log, places in zip(self.logs, self._places, strict=True)]
+
+    def last(self, name: str, entry: str) -> np.ndarray:
+        """An entry of a column's last update, in each log."""
+        return np.array([log[entry][places[-1]] for log, places in self.updates(name)])
+
+    def last_model(self, name: str) -> Record:
+        """The log's description of `draws[name]`."""
+        return self.logs[0]["models"][self.last(name, "model")[0]]
+
+    def drawn_rows(self, name: str) -> np.ndarray:
+        """The sample's rows in which the first chain drew a value, as no gate closed them."""
+        rows, gate = self.sample.observed.gaps[name], self.plan.rules[name].gate
+        drawn = ~np.isnan(self.sample.imputed[name])
+        return rows[drawn & (gate.evaluate(Current(self.sample, rows)) == 1) if gate else drawn]
 
     def drawn_values(self, name: str) -> np.ndarray:
         """`imputed`, less the cells that a gate closed."""
@@ -62,8 +78,8 @@ class Evidence:
 
     def _safe_names(self, field: Field) -> Sequence[str]:
         if isinstance(field, Indicators):
-            return [f"{field.label}[T.{self.label(field.label, code)}]" for code in field.codes]
-        if isinstance(field, TermField) and any(map(self.has_rare_labels, field.sources)):
+            return [f"{field.label}[T.{self.label(field.sources[0], code)}]" for code in field.codes]
+        if any(map(self.has_rare_labels, field.sources)):
             return [field.label] * len(field.names)
         return field.names
 
@@ -79,7 +95,10 @@ class Evidence:
 
     def is_common(self, slot: int) -> bool:
         """Whether enough rows stand behind a slot for its coefficient to describe none of them."""
-        return int(np.count_nonzero(Matrix.whole(self.sample.x, np.array([slot])).dense())) >= FEWEST_SHOWN
+        return int(np.count_nonzero(self.slot_values(slot))) >= FEWEST_SHOWN
+
+    def slot_values(self, slot: int) -> np.ndarray:
+        return Matrix.whole(self.sample.x, np.array([slot])).dense()[:, 0]
 
     @cached_property
     def slot_sources(self) -> list[tuple[str, ...]]:
@@ -92,18 +111,14 @@ class Evidence:
 
     def coefficients(self, name: str) -> np.ndarray | None:
         """Of a regression, on the standardised design: shape (scores, slots). None for other methods."""
-        draw = self.draws[name]
-        method = method_named(draw.method)
-        if isinstance(method, LikelihoodMethod):
-            return method.family(draw).split(draw.fitted)[0]
-        linear = isinstance(method, LinearMethod) and len(draw.fitted) == len(draw.slots) + 1
-        return draw.fitted[None, :-1] if linear else None
+        return method_named(self.draws[name].method).coefficients(self.draws[name])
 
     def strongest(self, name: str) -> np.ndarray:
-        """The places of a regression's predictors among its slots, strongest first."""
-        coefficients = self.coefficients(name)
-        assert coefficients is not None
-        strengths = np.abs(coefficients).max(axis=0) * self._slot_spreads[self.draws[name].slots]
+        """The places of a model's predictors among its slots: strongest first, if it has coefficients."""
+        coefficients, slots = self.coefficients(name), self.draws[name].slots
+        if coefficients is None:
+            return np.arange(1, len(slots))
+        strengths = np.abs(coefficients).max(axis=0) * self._slot_spreads[slots]
         return 1 + np.argsort(-strengths[1:], kind="stable")
 
     @cached_property

@@ -1,12 +1,14 @@
 """The verdict and the warning signs of a finished run."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from micefleet.diagnostics.evidence import Evidence
 from micefleet.diagnostics.misfit import Misfit
 from micefleet.diagnostics.signs import recorded_signs
+from micefleet.diagnostics.unobserved import Unobserved
+from micefleet.notes import Note
 
 _MOST_PRINTED = 30
 
@@ -18,6 +20,8 @@ class Finding:
     code: str
     #: The cause, then the remedy.
     message: str
+    #: What the message says, as plain JSON. The keys depend on the code.
+    values: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,31 +43,40 @@ class Diagnostics:
 
 
 def diagnose(evidence: Evidence) -> Diagnostics:
-    verdict, misfit = evidence.verdict, Misfit(evidence)
+    verdict, misfit, unobserved = evidence.verdict, Misfit(evidence), Unobserved(evidence)
     signs = [(each["column"], _unsettled(evidence, each)) for each in verdict.unsettled]
     for name in evidence.plan.steps:
-        signs += [(name, sign) for sign in (*recorded_signs(evidence, name), *misfit.signs(name))]
-    findings = [Finding(name, code, f"Column {name!r}: {text}.") for name, (code, text) in signs]
+        levels = unobserved.levels(name)
+        found = (
+            *unobserved.signs(name, levels),
+            *recorded_signs(evidence, name, levels),
+            *misfit.signs(name),
+        )
+        signs += [(name, sign) for sign in found]
+    findings = [Finding(name, sign.code, f"Column {name!r}: {sign}.", sign.values) for name, sign in signs]
     if verdict.converged is None:
         message = "The run has too few sweeps to show that it converged; leave sweeps at 'auto'."
         findings.insert(0, Finding(None, "too_few_sweeps", message))
     return Diagnostics(bool(verdict.converged), verdict.reason, findings)
 
 
-def _unsettled(evidence: Evidence, failure: dict[str, Any]) -> tuple[str, str]:
-    column, statistic = failure["column"], failure["statistic"]
+def _unsettled(evidence: Evidence, failure: dict[str, Any]) -> Note:
+    column, values = failure["column"], {key: failure[key] for key in ("check", "value", "limit")}
     if failure["check"] == "overlap":
         pair = evidence.plan.slow_pairs[column]
-        return "not_converged", (
+        return Note(
+            "not_converged",
             f"only {100 * pair.share:.2g}% of its observed rows also have {pair.partner!r}, so their "
             f"link takes at least {pair.sweeps:,} sweeps to learn, not {failure['limit']}; run more sweeps, "
-            "or exclude each from the other's predictors"
+            "or exclude each from the other's predictors",
+            values | {"partner": pair.partner},
         )
-    if evidence.reads_rare_labels(column):
-        statistic = {"share": "level share", "coefficient": "model"}.get(statistic.split()[0], statistic)
+    statistic = "trace" if evidence.reads_rare_labels(column) else failure["statistic"]
     how = "still drifts" if failure["check"] == "drift" else "differs between chains"
-    return "not_converged", (
-        f"its {statistic} {how} after {len(evidence.places[column])} sweeps ({failure['check']} "
+    return Note(
+        "not_converged",
+        f"its {statistic} {how} after {evidence.last(column, 'sweep')[0]} sweeps ({failure['check']} "
         f"{failure['value']:.1f}, limit {failure['limit']:.1f}); run more sweeps, or exclude a predictor "
-        "that nearly repeats it and is seldom observed with it"
+        "that nearly repeats it and is seldom observed with it",
+        values,
     )

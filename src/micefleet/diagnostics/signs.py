@@ -1,17 +1,17 @@
-"""Warning signs that the audit log, the margins and the imputed values show."""
+"""Warning signs that the audit log, the margins and the imputed values show.
 
-from collections.abc import Iterable, Iterator
+A sign is a `Note` whose text gives the cause and the remedy, as one clause each.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from micefleet.design.fields import LevelMeans
 from micefleet.diagnostics.convergence import Vectors
 from micefleet.diagnostics.evidence import FEWEST_SHOWN, RARE, Evidence
 from micefleet.methods import method_named
-from micefleet.methods.levels import OrdinalMethod
+from micefleet.notes import Note
 
-#: A code, and the cause and remedy as one clause each.
-Sign = tuple[str, str]
 # The share of a column's cells at which a sign begins to matter.
 _NOTABLE = 0.02
 # A level under `_NOTABLE` of its column needs this many rows, or one for each predictor.
@@ -51,57 +51,64 @@ def listed(items: Iterable[str], most: int = 5) -> str:
     return ", ".join(unique[:most]) + f" and {len(unique) - most:,} more" * (len(unique) > most)
 
 
-def recorded_signs(evidence: Evidence, name: str) -> Iterator[Sign]:
+def recorded_signs(evidence: Evidence, name: str, explained: Collection[str]) -> Iterator[Note]:
+    """Another sign already says why the predictors in `explained` cannot be learnt."""
     if len(evidence.plan.margins[name].support) == 1:
-        cause = "only one value was ever observed, so the draws are identical for every cell"
-        yield "identical_draws", f"{cause}; check that a gap does not stand for another value"
+        yield Note(
+            "identical_draws",
+            "only one value was ever observed, so the draws are identical for every cell; "
+            "check that a gap does not stand for another value",
+            {"cells": int(evidence.last(name, "cells").min())},
+        )
         return
-    checks = _events, _held_at_zero, _sparse_levels, _unstable_thresholds, _outside_range, _identical
-    for check in checks:
+    yield from _events(evidence, name)
+    yield from _held_at_zero(evidence, name, explained)
+    for check in _sparse_levels, _unstable_thresholds, _outside_range, _identical:
         yield from check(evidence, name)
 
 
-def _events(evidence: Evidence, name: str) -> Iterator[Sign]:
+def _events(evidence: Evidence, name: str) -> Iterator[Note]:
     chains, cells = evidence.events[name], max(evidence.last(name, "cells").mean(), 1)
     for event, (code, cause, remedy) in _RELAYED.items():
         if reasons := [chain[event] for chain in chains if event in chain]:
             some = f" in {len(reasons)} of {len(chains)} chains" * (len(reasons) < len(chains))
-            yield code, f"{cause.format(reasons[0])}{some}; {remedy}"
+            yield Note(code, f"{cause.format(reasons[0])}{some}; {remedy}", {"chains": len(reasons)})
     for event, (share, cause, remedy) in _TALLIED.items():
         count = np.mean([int(chain.get(event, 0)) for chain in chains])
         if count > (share and max(share * cells, 2)):
-            yield event, f"about {max(count, 1):,.0f} of {cells:,.0f} imputed cells {cause}; {remedy}"
+            about = max(round(float(count)), 1)
+            yield Note(
+                event, f"about {about:,} of {cells:,.0f} imputed cells {cause}; {remedy}", {"cells": about}
+            )
 
 
-def _held_at_zero(evidence: Evidence, name: str) -> Iterator[Sign]:
+def _held_at_zero(evidence: Evidence, name: str, explained: Collection[str]) -> Iterator[Note]:
     plan, draw, coefficients = evidence.plan, evidence.draws[name], evidence.coefficients(name)
     if "held_at_zero" not in draw.events or coefficients is None:
         return
     # Gates, derived columns and fit_where make columns constant or redundant by design.
     gate = set(plan.rules[name].sources)
-    expected = gate.union(plan.fit_where.columns if plan.fit_where else ())
+    expected = gate.union(explained, plan.fit_where.columns if plan.fit_where else ())
     for other, rule in plan.rules.items():
         if rule.derive or gate.intersection(rule.sources):
             expected.update([other, *rule.sources])
-    # So are the means of a category whose levels do not differ.
-    means = plan.design.by_slot(False, lambda field: [isinstance(field, LevelMeans)] * len(field.names))
     held = [
         evidence.slot_names[slot]
         for slot in draw.slots[1:][~coefficients[:, 1:].any(axis=0)]
-        if not means[slot] and expected.isdisjoint(evidence.slot_sources[slot])
+        # A slot that is constant in the gaps too has no effect to miss.
+        if expected.isdisjoint(evidence.slot_sources[slot]) and np.ptp(evidence.slot_values(slot)) > 0
     ]
     if held:
-        yield (
+        yield Note(
             "held_at_zero",
-            (
-                f"predictors were held at zero, being constant or redundant where it is observed "
-                f"({listed(held)}); exclude them if they repeat others, and otherwise collect rows that show "
-                "their effect"
-            ),
+            f"predictors were held at zero, being constant or redundant where it is observed "
+            f"({listed(held)}); exclude them if they repeat others, and otherwise collect rows that show "
+            "their effect",
+            {"terms": held},
         )
 
 
-def _sparse_levels(evidence: Evidence, name: str) -> Iterator[Sign]:
+def _sparse_levels(evidence: Evidence, name: str) -> Iterator[Note]:
     counts = evidence.plan.margins[name].counts
     # Among many levels each has a small share, which is no fault.
     enough = min(
@@ -114,45 +121,44 @@ def _sparse_levels(evidence: Evidence, name: str) -> Iterator[Sign]:
         if code != evidence.plan.rules[name].otherwise
     ]
     if sparse:
-        labels = ((evidence.label(name, code), counts[code]) for code in sparse)
+        labels = [(evidence.label(name, code), counts[code]) for code in sparse]
         named = listed(
             f"unnamed ones with under {FEWEST_SHOWN} rows" if label == RARE else f"{label!r} with {count}"
             for label, count in labels
         )
-        yield (
+        yield Note(
             "sparse_levels",
-            (
-                f"{len(sparse):,} of {len(counts):,} levels are sparse, with too few observed rows to model "
-                f"({named}); merge levels if that keeps their meaning"
-            ),
+            f"{len(sparse):,} of {len(counts):,} levels are sparse, with too few observed rows to model "
+            f"({named}); merge levels if that keeps their meaning",
+            {"levels": [label for label, _ in labels]},
         )
 
 
-def _unstable_thresholds(evidence: Evidence, name: str) -> Iterator[Sign]:
-    draw, places = evidence.draws[name], evidence.places[name][-10:]
-    if not isinstance(method_named(draw.method), OrdinalMethod) or len(codes := draw.codes) < 3:
+def _unstable_thresholds(evidence: Evidence, name: str) -> Iterator[Note]:
+    draw, model, noise = evidence.draws[name], evidence.last_model(name), []
+    method, codes = method_named(draw.method), draw.codes
+    if not method.ordered or len(codes) < 3:
         return
-    model, noise = evidence.logs[0]["models"][evidence.logs[0]["model"][places[-1]]], []
-    for log in evidence.logs:
-        if len(same := places[[log["models"][number] == model for number in log["model"][places]]]):
-            fitted, drawn = (
-                np.diff(Vectors(log, key)[same][:, 1 - len(codes) :]) for key in ("fitted", "drawn")
-            )
-            # Proportional odds draws the logs of the gaps.
-            noise.append(np.log(drawn / fitted) if draw.method == "polr" else drawn - fitted)
+    for log, places in evidence.updates(name):
+        recent = places[-10:]
+        if len(same := recent[[log["models"][number] == model for number in log["model"][recent]]]):
+            moved = method.width_errors(Vectors(log, "fitted")[same], Vectors(log, "drawn")[same], len(codes))
+            if moved is None:
+                return
+            noise.append(moved)
     deviations = np.concatenate(noise)
     errors = np.sqrt(np.square(deviations).mean(axis=0))
     if errors.max() > _UNSTABLE * (1 + 2 / len(deviations) ** 0.5):
-        yield (
+        level = evidence.label(name, codes[errors.argmax() + 1])
+        yield Note(
             "unstable_thresholds",
-            (
-                f"the thresholds around level {evidence.label(name, codes[errors.argmax() + 1])!r} are "
-                "unstable from draw to draw, as few rows hold them apart; merge it with a neighbour"
-            ),
+            f"the thresholds around level {level!r} are unstable from draw to draw, as few rows hold them "
+            "apart; merge it with a neighbour",
+            {"level": level},
         )
 
 
-def _outside_range(evidence: Evidence, name: str) -> Iterator[Sign]:
+def _outside_range(evidence: Evidence, name: str) -> Iterator[Note]:
     target, values = evidence.plan.steps[name].target, evidence.drawn_values(name)
     if target.column.categorical or target.delta or not len(values):
         return
@@ -160,28 +166,30 @@ def _outside_range(evidence: Evidence, name: str) -> Iterator[Sign]:
     # Draws from the right model pass the extremes of n observed values about 2 / n of the time.
     usual = _NOTABLE + 8 / target.margin.observed
     share = np.mean((values < low) | (values > high))
-    remedy = "use pmm, or set bounds"
+    remedy, facts = "use pmm, or set bounds", {"share": float(share)}
     if share > usual + 3 * (usual / len(values)) ** 0.5:
-        yield "outside_range", f"{share:.0%} of imputed values lie outside the observed range; {remedy}"
+        yield Note(
+            "outside_range", f"{share:.0%} of imputed values lie outside the observed range; {remedy}", facts
+        )
     elif target.margin.observed >= 100 and (
         max(low - evidence.last(name, "min").min(), evidence.last(name, "max").max() - high) > high - low
     ):
-        yield (
+        yield Note(
             "outside_range",
             f"some imputed values lie outside the observed range by more than its width; {remedy}",
+            facts,
         )
 
 
-def _identical(evidence: Evidence, name: str) -> Iterator[Sign]:
+def _identical(evidence: Evidence, name: str) -> Iterator[Note]:
     margin, same = evidence.plan.margins[name], evidence.last(name, "min") == evidence.last(name, "max")
     if same.mean() > 0.5:
         counts = margin.counts if len(margin.counts) else np.unique(margin.quantiles, return_counts=True)[1]
         cells = evidence.last(name, "cells").min()
         if cells >= FEWEST_SHOWN and (counts.max() / counts.sum()) ** cells < 1e-4:
-            yield (
+            yield Note(
                 "identical_draws",
-                (
-                    f"the draws are identical for all {cells:,} cells, so they carry no uncertainty; "
-                    "look for a predictor that gives it away, or for gaps that lie beyond the observed rows"
-                ),
+                f"the draws are identical for all {cells:,} cells, so they carry no uncertainty; "
+                "look for a predictor that gives it away, or for gaps that lie beyond the observed rows",
+                {"cells": int(cells)},
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.diagnostics.convergence import Vectors, judged_sweeps
+from micefleet.diagnostics.convergence import Statistic, Vectors, judged_sweeps
 from micefleet.diagnostics.evidence import FEWEST_SHOWN, Evidence
 from micefleet.methods import Record, method_named
 from micefleet.report import charts
@@ -55,17 +55,14 @@ def effects(evidence: Evidence, name: str, most: int) -> list[tuple[str, float]]
         return []
     draw, design, target = evidence.draws[name], evidence.plan.design, evidence.plan.steps[name].target
     fitted = method_named(draw.method).in_own_units(draw.fitted, target, design, draw)
-    log = evidence.logs[0]
-    parameters = log["models"][log["model"][evidence.places[name][-1]]]["parameters"]
-    # Ordinal models have no intercept, and a multinomial one has a run of coefficients for each level.
-    skipped, found = int(parameters[0] != "Intercept" and len(coefficients) == 1), []
+    parameters = evidence.last_model(name)["parameters"]
+    # The log has a run of coefficients for each score, less an intercept that thresholds took up.
+    skipped, found = len(draw.fitted) - len(fitted), []
+    by_level = len(draw.codes) == len(coefficients) + 1 > 2
     for place in evidence.strongest(name):
         score = int(np.abs(coefficients[:, place]).argmax())
-        codes = draw.codes[[0, score + 1]] if len(coefficients) > 1 else []
-        if (
-            evidence.is_common(draw.slots[place])
-            and (target.margin.counts[list(codes)] >= FEWEST_SHOWN).all()
-        ):
+        codes = draw.codes[[0, score + 1] if by_level else []]
+        if evidence.is_common(draw.slots[place]) and (target.margin.counts[codes] >= FEWEST_SHOWN).all():
             at = score * len(draw.slots) + place - skipped
             shown = evidence.slot_names[draw.slots[place]] == design.names[draw.slots[place]]
             found += [(parameters[at], float(fitted[at]))] * shown
@@ -75,40 +72,42 @@ def effects(evidence: Evidence, name: str, most: int) -> list[tuple[str, float]]
 
 
 def traces(evidence: Evidence, name: str) -> list[Chart]:
-    plan, places = evidence.plan, evidence.places[name]
+    plan, updates, last = evidence.plan, evidence.updates(name), int(evidence.last(name, "sweep")[0])
     column, counts = plan.schema[name], plan.margins[name].counts
-    if len(places) < 2 or evidence.last(name, "cells").min() < FEWEST_SHOWN:
+    if last < 2 or evidence.last(name, "cells").min() < FEWEST_SHOWN:
         return []
-    wanted = ["mean", "sd"]
-    if evidence.logs[0]["shares_length"][places[-1]]:
+    wanted = [Statistic("mean"), Statistic("sd")]
+    if evidence.last(name, "shares_length")[0]:
         common = [code for code in np.argsort(-counts, kind="stable")[:2] if counts[code] >= FEWEST_SHOWN]
-        wanted = [f"share of {column.levels[code]}" for code in common[: 1 if len(counts) == 2 else 2]]
-    wanted += [f"coefficient {parameter}" for parameter, _ in effects(evidence, name, 2)]
+        wanted = [Statistic("share", str(column.levels[code])) for code in common[: 1 + (len(counts) > 2)]]
+    wanted += [Statistic("coefficient", parameter) for parameter, _ in effects(evidence, name, 2)]
     if not evidence.reads_rare_labels(name):
-        wanted[:0] = [each["statistic"] for each in evidence.verdict.unsettled if each["column"] == name]
-    sweeps = np.unique(np.linspace(1, len(places), _TRACE_POINTS).round().astype(int))
+        failed = [each for each in evidence.verdict.unsettled if each["column"] == name and "trace" in each]
+        wanted[:0] = [Statistic(**each["trace"]) for each in failed]
+    sweeps = np.unique(np.linspace(1, last, _TRACE_POINTS).round().astype(int))
     drawn = []
     for statistic in list(dict.fromkeys(wanted))[:3]:
-        chains = np.array([_series(log, column, statistic, places[sweeps - 1]) for log in evidence.logs])
-        spell = partial(_spell, column) if statistic == "mean" else charts.number
+        chains = np.array([_series(log, column, statistic, places[sweeps - 1]) for log, places in updates])
+        spell = partial(_spell, column) if statistic.kind == "mean" else charts.number
         if np.isfinite(chains).any():
-            drawn.append(charts.lines(statistic, sweeps, chains, judged_sweeps(len(places))[0], spell))
+            drawn.append(charts.lines(str(statistic), sweeps, chains, judged_sweeps(last)[0], spell))
     return drawn
 
 
-def _series(log: Record, column: Column, statistic: str, places: np.ndarray) -> np.ndarray:
-    if statistic in ("mean", "sd"):
-        return log[statistic][places]
-    if statistic.startswith("share of "):
-        return Vectors(log, "shares")[places][
-            :, [f"share of {level}" for level in column.levels].index(statistic)
-        ]
-    wanted = "sigma" if statistic == "residual sd" else statistic.removeprefix("coefficient ")
+def _series(log: Record, column: Column, statistic: Statistic, places: np.ndarray) -> np.ndarray:
+    """NaN at those updates whose model has no such parameter."""
+    kind, subject = statistic
+    if kind in ("mean", "sd"):
+        return log[kind][places]
+    if kind == "share":
+        return Vectors(log, "shares")[places][:, list(map(str, column.levels)).index(subject)]
     values, fitted = np.full(len(places), np.nan), Vectors(log, "fitted")
     for number in np.unique(log["model"][places]):
-        if wanted in (parameters := log["models"][number]["parameters"]):
-            same = log["model"][places] == number
-            values[same] = fitted[places[same]][:, parameters.index(wanted)]
+        model, same = log["models"][number], log["model"][places] == number
+        if kind == "sigma" and method_named(model["method"]).has_sigma:
+            values[same] = fitted[places[same]][:, -1]
+        elif kind == "coefficient" and subject in model["parameters"]:
+            values[same] = fitted[places[same]][:, model["parameters"].index(subject)]
     return values
 
 
@@ -185,8 +184,8 @@ def models(evidence: Evidence, notes: dict[str, str]) -> list[dict[str, Any]]:
 
 def column_seconds(evidence: Evidence) -> list[tuple[str, float]]:
     """The mean time of each column's update, slowest first."""
-    seconds = np.mean([log["seconds"] for log in evidence.logs], axis=0)
-    return sorted(
-        ((name, seconds[places].mean()) for name, places in evidence.places.items()),
-        key=lambda each: -each[1],
-    )
+    seconds = {
+        name: float(np.mean([log["seconds"][places] for log, places in evidence.updates(name)]))
+        for name in evidence.plan.steps
+    }
+    return sorted(seconds.items(), key=lambda each: -each[1])

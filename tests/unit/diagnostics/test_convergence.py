@@ -12,7 +12,7 @@ from scipy import stats
 import micefleet
 from benchmarks.convergence import well_mixed
 from micefleet.diagnostics import convergence
-from micefleet.diagnostics.convergence import Trace, f_quantile, judge, judged_sweeps, split_rhat
+from micefleet.diagnostics.convergence import Statistic, Trace, f_quantile, judge, judged_sweeps, split_rhat
 
 PLAN = SimpleNamespace(exact_in_one_sweep=False, steps={"y": None}, slow_pairs={})
 
@@ -20,8 +20,8 @@ PLAN = SimpleNamespace(exact_in_one_sweep=False, steps={"y": None}, slow_pairs={
 def chains_of(values, method="pmm"):
     """`values` has shape (chains, points, statistics), in standard errors."""
     size = values.shape[2]
-    names = ["mean", *(f"coefficient {number}" for number in range(1, size))]
-    return [{"y": Trace(method, names, own, np.ones(size), 1, b"", 10)} for own in values]
+    names = [str(number) for number in range(1, size)]
+    return [{"y": Trace(method, [Statistic("mean")], names, own, np.ones(size), b"", 10)} for own in values]
 
 
 def noise(m, size=1, seed=0):
@@ -84,13 +84,16 @@ def test_chains_with_other_parameters_are_judged_on_their_values():
 
 
 def test_a_model_that_changes_within_a_chain_is_traced_by_its_values():
-    stored = micefleet.impute(well_mixed(200, 2, 0.2, 0), m=1, sweeps=10)._stored
+    stored = micefleet.impute(
+        well_mixed(200, 2, 0.2, 0), m=1, sweeps=10, methods={"continuous": "norm"}
+    )._stored
     log = stored.log(0)
     log["model"] = np.append(log["model"][:-1], len(log["models"]))
-    log["models"].append(log["models"][-1] | {"method": "norm"})
+    log["models"].append(log["models"][-1] | {"method": "pmm"})
     traced = convergence.traces(log, stored.plan)
-    assert traced["x0"].names == ["mean", "sd", "residual sd", "coefficient Intercept", "coefficient x1"]
-    assert traced["x1"].names == ["mean", "sd"]
+    assert [each.kind for each in traced["x0"].summaries] == ["mean", "sd", "sigma"]
+    assert traced["x0"].coefficients[:2] == ["Intercept", "x1"]
+    assert ([each.kind for each in traced["x1"].summaries], traced["x1"].coefficients) == (["mean", "sd"], [])
     assert traced["x0"].values[:, 0].tolist() == log["mean"][2::2][4:].tolist()
 
 

@@ -1,3 +1,7 @@
+import ast
+import json
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,6 +41,8 @@ def signs(columns, y=None, **settings):
     assert all(
         each.message.startswith(f"Column {each.column!r}: ") and "; " in each.message for each in findings
     )
+    json.dumps([each.values for each in findings], allow_nan=False)
+    assert all(each.values for each in findings)
     return {each.code: each.message for each in findings if each.column == "y"}
 
 
@@ -121,10 +127,83 @@ def test_identical_draws(x, rng):
 
 
 def test_a_predictor_held_at_zero(x, rng):
-    site = rng.choice(["a", "b", "new"], ROWS)
-    y = pd.Series(x + rng.standard_normal(ROWS)).mask(site == "new")
-    assert "site[T.new]" in signs({"x": x, "site": site, "y": y})["held_at_zero"]
-    assert "site[T.new]" in signs({"x": x, "site": site, "y": (y > 0).mask(y.isna())})["held_at_zero"]
+    dose = np.where(rng.random(ROWS) < 0.3, rng.random(ROWS), 0)
+    y = pd.Series(x + rng.standard_normal(ROWS)).mask(dose > 0)
+    assert "(dose" in signs({"x": x, "dose": dose, "y": y})["held_at_zero"]
+    assert "(dose" in signs({"x": x, "dose": dose, "y": (y > 0).mask(y.isna())})["held_at_zero"]
+
+
+@pytest.mark.parametrize(
+    ("category", "barred", "others"),
+    [
+        ("sex", ["male"], ["female"]),
+        ("sex", ["female"], ["male"]),
+        ("sex at birth", [True], [False]),
+        ("in", [2], [1]),
+        ("ward", ["men's", "a\\b"], ["c", "d"]),
+        ("ward", ["5'2\""], ["c", "d"]),
+    ],
+)
+def test_a_column_never_observed_at_a_level_is_offered_its_gate(x, rng, category, barred, others):
+    group = pd.Series(rng.choice(barred + others, ROWS))
+    y = gappy(x + rng.standard_normal(ROWS)).mask(group.isin(barred))
+    columns = {"x": x, category: group, "y": y}
+    found = signs(columns)
+    assert list(found) == ["never_at_level"]
+    assert "exclude" not in found["never_at_level"]
+    gate = ast.literal_eval(re.search("only_where to (.*), and otherwise", found["never_at_level"])[1])
+    run = micefleet.impute(pd.DataFrame(columns), m=2, columns={"y": {"only_where": gate}})
+    assert run.complete(0).y.isna().equals(group.isin(barred))
+    assert run.diagnostics().findings == []
+
+
+def test_an_offered_gate_keeps_the_present_one(x, rng):
+    sex = pd.Series(rng.choice(["f", "m"], ROWS)).mask(rng.random(ROWS) < 0.1)
+    y = gappy(rng.standard_normal(ROWS)).mask((sex == "m") | (x < -1))
+    run = micefleet.impute(
+        pd.DataFrame({"x": x, "sex": sex, "y": y}), columns={"y": {"only_where": "x >= -1"}}
+    )
+    assert [each.values for each in run.diagnostics().findings] == [
+        {"predictor": "sex", "levels": ["m"], "only_where": "(x >= -1) and sex == 'f'"}
+    ]
+
+
+def test_a_small_or_held_out_group_with_no_observed_value_is_no_news(x, rng):
+    columns = {"x": x, "test": np.arange(ROWS) < 6, "y": gappy(rng.standard_normal(ROWS), 0.6)}
+    assert "never_at_level" not in signs(columns | {"y": columns["y"].mask(columns["test"])})
+    columns["test"] = np.arange(ROWS) < 600
+    assert signs(columns | {"y": columns["y"].mask(columns["test"])}, fit_where="not test") == {}
+
+
+def test_columns_that_are_never_observed_together(x, rng):
+    first, (z, y) = x < 0, rng.standard_normal((2, ROWS))
+    columns = {"x": x, "z": pd.Series(z).mask(first), "y": pd.Series(y).mask(~first)}
+    assert "together with 'z'" in signs(columns, sweeps=3)["never_together"]
+    assert "never_together" not in signs(columns | {"z": pd.Series(z).mask(x < -0.01)}, sweeps=3)
+    assert "never_together" not in signs(columns, {"exclude": ["z"]}, sweeps=3)
+    gates = {"y": {"only_where": "x < 0"}, "z": {"only_where": "x >= 0"}}
+    assert micefleet.impute(pd.DataFrame(columns), columns=gates).diagnostics().findings == []
+
+
+@pytest.mark.parametrize("groups", [6, 15, 40])
+def test_group_codes_are_not_offered_a_spline(rng, groups):
+    site = rng.integers(groups, size=ROWS)
+    columns = {"site": site, "y": gappy(2 * rng.standard_normal(groups)[site] + rng.standard_normal(ROWS))}
+    found = signs(columns, {"predictors": ["site"]})
+    assert list(found) == ["group_codes"]
+    assert "kind of 'site' to nominal" in found["group_codes"]
+    assert (
+        not micefleet.impute(pd.DataFrame(columns), columns={"site": {"kind": "nominal"}})
+        .diagnostics()
+        .findings
+    )
+
+
+@pytest.mark.parametrize(("ages", "strength"), [(15, 5), (70, 5), (70, 0.4)])
+def test_a_curve_in_whole_numbers_is_offered_a_spline(rng, ages, strength):
+    age = rng.integers(ages, size=ROWS)
+    y = gappy(strength * np.cos(7 * age / ages) + rng.standard_normal(ROWS))
+    assert list(signs({"age": age, "y": y}, {"predictors": ["age"]})) == ["curvature"]
 
 
 def test_a_gate_held_at_zero_is_expected(x, rng):

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import shutil
 import subprocess
@@ -6,9 +7,17 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_iris
 
 import micefleet
+from benchmarks.convergence import well_mixed
 from micefleet.demo import clinic_table
+from micefleet.diagnostics.findings import diagnose
+from micefleet.locations import Location
+from micefleet.report import sections
+from micefleet.run.evidence_reader import gather
+from micefleet.run.stored import StoredRun
+from micefleet.sampler.log import AuditLog
 
 NAME = '"><script>document.title="hacked"</script>{{ 7*7 }}'
 LABEL = "</svg></td><img src=x onerror=document.title='hacked'>"
@@ -121,6 +130,56 @@ def test_odd_columns_are_drawn(rows):
     page = Page(micefleet.impute(table, m=1, sweeps=3).report())
     assert page.attributes("section", "id") == SECTIONS
     assert all(re.fullmatch(r"M[-\d, ]+", path) for path in page.attributes("path", "d"))
+
+
+@pytest.mark.parametrize("longer", [0, 1])
+def test_each_chain_is_read_at_its_own_places(tmp_path, longer):
+    table = clinic_table(300)
+    micefleet.impute(table, tmp_path / "run", m=2, sweeps=4)
+    plain = gather(StoredRun(Location.parse(tmp_path / "run"), None))
+    log = AuditLog(plain.logs[longer])
+    for entries in log.entries.values():
+        entries[:0] = entries[:3]
+    logs = [log.to_record() if chain == longer else each for chain, each in enumerate(plain.logs)]
+    uneven = dataclasses.replace(plain, logs=logs)
+    assert sections.column_seconds(uneven) == sections.column_seconds(plain)
+    assert diagnose(uneven) == diagnose(plain)
+    for name in plain.plan.steps:
+        assert sections.traces(uneven, name) == sections.traces(plain, name) != []
+
+
+def test_chains_may_end_with_other_methods_and_parameters(tmp_path):
+    found = []
+    for name, settings in {
+        "plain": {},
+        "other": {"methods": {"ordinal": "polyreg", "continuous": "sample"}, "max_predictors": 1},
+    }.items():
+        micefleet.impute(clinic_table(300), tmp_path / name, m=1, sweeps=4, **settings)
+        found.append(gather(StoredRun(Location.parse(tmp_path / name), None)))
+    for own, other in (found, found[::-1]):
+        mixed = dataclasses.replace(own, logs=own.logs + other.logs)
+        assert diagnose(mixed).converged == diagnose(own).converged
+        for name in own.plan.steps:
+            drawn = sections.traces(mixed, name)
+            assert [chart.title for chart in drawn] == [chart.title for chart in sections.traces(own, name)]
+            assert max(len(chart.paths) for chart in drawn) == 2
+
+
+def test_iris_has_a_report():
+    table = load_iris(as_frame=True).frame
+    for seed in range(3):
+        run = micefleet.impute(table.mask(np.random.default_rng(seed).random(table.shape) < 0.2))
+        assert Page(run.report()).attributes("section", "id") == SECTIONS
+
+
+def test_columns_may_be_named_as_parameters_are():
+    table = well_mixed(300, 3, 0.2, 0)
+    methods = {"continuous": "norm"}
+    plain, odd = (
+        Page(micefleet.impute(table.set_axis(names, axis=1), m=2, sweeps=4, methods=methods).report())
+        for names in (["a", "b", "c"], ["share of", "mean", "sigma"])
+    )
+    assert odd.attributes("path", "d") == plain.attributes("path", "d")
 
 
 def test_a_table_without_gaps_has_a_report():
