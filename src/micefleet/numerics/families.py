@@ -35,6 +35,8 @@ class Derivatives(NamedTuple):
     extras: np.ndarray
     #: Computed on demand, since most passes need only the gradient.
     curvature: Callable[[], Curvature]
+    #: By each extra, for each row: shape (extras, rows). Only families that are pooled need it.
+    extras_by_row: Callable[[], np.ndarray] | None = None
 
 
 def logistic(z: np.ndarray) -> np.ndarray:
@@ -224,7 +226,11 @@ class ProportionalOdds(OrdinalFamily):
                 total(within) - counts @ np.log1p(squeeze), lambda s, t: upper + lower, mixed, information
             )
 
-        return Derivatives((below - above)[None], as_upper[:-1] - as_lower[1:], curvature)
+        def by_row() -> np.ndarray:
+            seen, (upper, lower) = self._indicators(y), sides + squeeze.take(codes)
+            return seen[:-1] * upper - seen[1:] * lower
+
+        return Derivatives((below - above)[None], as_upper[:-1] - as_lower[1:], curvature, by_row)
 
 
 def _odds(eta: np.ndarray) -> np.ndarray:

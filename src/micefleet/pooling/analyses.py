@@ -1,7 +1,6 @@
 """The analyses that a run offers. Each is done on every completed table, and then pooled."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -101,8 +100,7 @@ class Analyses:
         df_complete = min(fit.rows for fit in fits) - model.size
         pooled = pool_estimates(*by_term(design, fits), df_complete, terms=model.parameter_names, level=level)
         if exponentiate:
-            with np.errstate(over="ignore"):
-                pooled[["estimate", "ci_low", "ci_high"]] = np.exp(pooled[["estimate", "ci_low", "ci_high"]])
+            _exponentiate(pooled)
         pooled.attrs = {"formula": formula, "family": family, **self._caveats(model, fits)}
         return pooled
 
@@ -193,6 +191,7 @@ class Analyses:
         function: Callable[["pd.DataFrame"], Any],
         *,
         df_complete: float | None = None,
+        exponentiate: bool = False,
         level: float = 0.95,
     ) -> "pd.DataFrame":
         """Pool a model of your own. Each completed table in turn is loaded whole into this process.
@@ -200,10 +199,13 @@ class Analyses:
         Parameters
         ----------
         function : callable
-            Takes a completed DataFrame. Returns a fitted model with `params` and `bse`, as statsmodels
-            does, or a pair of estimates and their variances (numbers, arrays, Series or dicts).
+            Takes a completed DataFrame. Returns a fitted model of statsmodels or lifelines, any other
+            with `params` and `bse`, or a pair of estimates and their variances (numbers, arrays,
+            Series or dicts).
         df_complete : float, optional
             By default the fitted model's `df_resid`, or else infinite.
+        exponentiate : bool
+            As for `pool`, such as for hazard ratios.
         level : float
             The coverage of the intervals.
 
@@ -216,12 +218,17 @@ class Analyses:
         --------
         >>> run.analyze(lambda table: smf.quantreg("sbp ~ age", table).fit())  # doctest: +SKIP
         """
+        from micefleet.pooling.foreign_fits import estimates_of
+
         check_level(level)
-        results = [_estimates_of(function(self.complete(at))) for at in range(self._poolable().m)]
+        results = [estimates_of(function(self.complete(at))) for at in range(self._poolable().m)]
         estimates, variances, dfs = zip(*results, strict=True)
-        return pool_estimates(
+        pooled = pool_estimates(
             estimates, variances, min(dfs) if df_complete is None else df_complete, level=level
         )
+        if exponentiate:
+            _exponentiate(pooled)
+        return pooled
 
     def _poolable(self) -> PoolableTables:
         if self._tables.m < 2:
@@ -259,16 +266,6 @@ class Analyses:
         return {"rows": [fit.rows for fit in fits], "rows_left_out": left_out, "ignored_terms": ignored}
 
 
-def _estimates_of(result: Any) -> tuple[Any, Any, float]:
-    if isinstance(result, tuple) and len(result) == 2:
-        return *result, math.inf
-    if not (hasattr(result, "params") and hasattr(result, "bse")):
-        raise InputError(
-            f"The function returned {type(result).__name__}; return a fitted model with params and bse, "
-            "or a pair (estimates, variances)."
-        )
-    estimates, variances = result.params, result.bse**2
-    if hasattr(estimates, "columns"):
-        # A model with several equations has a column for each.
-        estimates, variances = estimates.unstack(), variances.unstack()
-    return estimates, variances, getattr(result, "df_resid", None) or math.inf
+def _exponentiate(pooled: "pd.DataFrame") -> None:
+    with np.errstate(over="ignore"):
+        pooled[["estimate", "ci_low", "ci_high"]] = np.exp(pooled[["estimate", "ci_low", "ci_high"]])

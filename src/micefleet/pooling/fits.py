@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from micefleet.errors import InputError
-from micefleet.numerics.families import Family, logistic
+from micefleet.numerics.families import Family
 from micefleet.numerics.least_squares import least_squares
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.newton import Sums, likelihood_sums, maximise
@@ -144,8 +144,8 @@ def _fit_likelihood(family: Family, start: np.ndarray, rows: TableRows) -> Fit:
     factor = Cholesky.of(hessian, free)
     step = factor.solve(gradient)
     # Under separation the likelihood flattens out, but each step still moves some scores by about 1.
-    settled = converged and count * step @ step < 1e-3 and count > free.sum()
-    if not settled or len(factor.active) < free.sum():
+    finite = converged and count * step @ step < 1e-3 and count > free.sum()
+    if not finite or len(factor.active) < free.sum():
         raise _unidentified(rows, hessian + np.diag(~free * hessian.trace()))
     covariance = factor.inverse()
     if rows.design.model.robust:
@@ -167,15 +167,10 @@ def _score_products(family: Family | None, parameters: np.ndarray, block: Tile) 
         return matrix.gram((y - matrix.scores(parameters[None])[0]) ** 2)
     coefficients, thresholds = family.split(parameters)
     eta, dense = matrix.scores(coefficients), matrix.dense()
-    parts = [dense * score[:, None] for score in family.derivatives(eta, y, thresholds).scores]
-    if family.extras:
-        # The family gives these derivatives only as sums over rows.
-        cuts, codes = np.concatenate([[-np.inf], thresholds, [np.inf]]), y.astype(np.intp)
-        squeeze = 1 / np.expm1(np.minimum(np.diff(cuts), 700))[codes]
-        by_cut = np.zeros((len(y), len(cuts)))
-        by_cut[matrix.rows, codes + 1] = logistic(eta[0] - cuts[codes + 1]) + squeeze
-        by_cut[matrix.rows, codes] = -logistic(cuts[codes] - eta[0]) - squeeze
-        parts.append(by_cut[:, 1:-1])
+    derivatives = family.derivatives(eta, y, thresholds)
+    parts = [dense * score[:, None] for score in derivatives.scores]
+    if derivatives.extras_by_row:
+        parts.append(derivatives.extras_by_row().T)
     gradients = np.hstack(parts)
     return gradients.T @ gradients
 
