@@ -110,7 +110,7 @@ def table(results):
                 {
                     "Cell": f"{name}{notes}" * first,
                     "Table": f"{cell.rows} rows, {cell.missing:.0%} {MECHANISMS[cell.selection]}" * first,
-                    "Estimand": f"`{estimand}`",
+                    "Estimand": f"`{estimand}`" + "§" * (estimand in cell.knows_less),
                     "micefleet": figures if met else f"**{figures}**",
                     "R mice": "; ".join(peers),
                 }

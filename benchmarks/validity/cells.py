@@ -17,6 +17,8 @@ MEAN, SLOPE = "y ~ 1", "y ~ x + z"
 BANDS = {"right": (0.93, 0.97), "sparse": (0.93, 1.0), "selective": (0.91, 1.0), "wrong": None}
 """The coverage that each claim requires. Where the model is wrong on purpose, nothing is claimed."""
 BIAS_LIMIT = 0.25
+KNOWS_LESS_LIMIT = 0.99
+"""The most that an analysis may cover if it knows less than the imputer, as Rubin's rules then err wide."""
 
 
 def as_arrays(table):
@@ -42,6 +44,8 @@ class Cell:
     estimands: tuple[str, ...] = (MEAN, SLOPE)
     """Regressions, each judged on its first term. `y=b` is the indicator of a level."""
     claim: str = "right"
+    knows_less: tuple[str, ...] = ()
+    """The estimands whose analysis discards something that the imputation model rightly uses."""
     sweeps: int = 1
     r_method: str | None = "same"
     """The method that R mice uses, or None where it is not run."""
@@ -65,7 +69,9 @@ class Cell:
         if not BANDS[self.claim]:
             return pd.Series(True, results.index)
         unbiased = (results.bias_in_se.abs() < BIAS_LIMIT) | (self.claim == "selective")
-        return results.coverage.between(*BANDS[self.claim]) & unbiased
+        low, high = BANDS[self.claim]
+        knows_less = results.reset_index().estimand.isin(self.knows_less).to_numpy()
+        return results.coverage.between(low, np.where(knows_less, KNOWS_LESS_LIMIT, high)) & unbiased
 
 
 def _single(method, case, law, rows, selection, missing, level=None, **more):
@@ -81,6 +87,8 @@ def _variant(cell, suffix, **settings):
 
 def _cells():
     rare = {"claim": "sparse"}
+    # An ordinal imputer learns one slope from every level. This analysis learns it from the top level alone.
+    top = {"level": "d", "knows_less": ("y=d ~ x + z",)}
     mixed = {
         "methods": {"y": "pmm", "b": "logreg", "o": "polr", "n": "polyreg"},
         "estimands": (MEAN, "o=c ~ 1", "n=b ~ 1", "y ~ b=b + x + o=b + o=c + n=b + n=c"),
@@ -108,8 +116,8 @@ def _cells():
             "logreg", "separation", laws.separated, 300, MAR, 0.4, estimands=("y=b ~ 1", "y=b ~ x"), **rare
         ),
         _single("logreg", "rare", laws.rare_event, 1000, MCAR, 0.4, "b", **rare),
-        _single("polr", "mcar", laws.proportional, 300, MCAR, 0.2, "d"),
-        _single("polr", "mar", laws.proportional, 300, MAR, 0.6, "d"),
+        _single("polr", "mcar", laws.proportional, 300, MCAR, 0.2, **top),
+        _single("polr", "mar", laws.proportional, 300, MAR, 0.6, **top),
         _single("polr", "slope", laws.proportional, 300, MAR, 0.6, estimands=("polr(y) ~ x + z",)),
         _single(
             "polr", "rare", laws.rare_first_level, 1000, MAR, 0.4, estimands=("y=a ~ 1", "y=b ~ 1"), **rare
@@ -117,8 +125,8 @@ def _cells():
         _single("polyreg", "mcar", laws.multinomial, 300, MCAR, 0.2, "c"),
         _single("polyreg", "mar", laws.multinomial, 300, MAR, 0.6, "c"),
         _single("polyreg", "rare", laws.rare_last_level, 1000, MCAR, 0.4, "c", **rare),
-        _single("acat", "mar", laws.adjacent, 500, MAR, 0.5, "d", r_method=None),
-        _single("cratio", "mar", laws.sequential, 500, MAR, 0.5, "d", r_method=None),
+        _single("acat", "mar", laws.adjacent, 500, MAR, 0.5, r_method=None, **top),
+        _single("cratio", "mar", laws.sequential, 500, MAR, 0.5, r_method=None, **top),
         _single("acat", "slope", laws.adjacent, 500, MAR, 0.5, estimands=("acat(y) ~ x + z",), r_method=None),
         _single(
             "cratio", "slope", laws.sequential, 500, MAR, 0.5, estimands=("cratio(y) ~ x + z",), r_method=None
