@@ -3,7 +3,7 @@
 import datetime
 import platform
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,9 +13,10 @@ import pyarrow
 from micefleet.cluster import Workers
 from micefleet.errors import DamageError
 from micefleet.locations import Location
+from micefleet.methods import Record
 from micefleet.numerics.blas import numeric_environment
 from micefleet.sampler.plan import Plan
-from micefleet.store.arrays import Metadata, consolidated, group, write_metadata
+from micefleet.store.arrays import Array
 from micefleet.store.audit import write_audit
 from micefleet.store.checkpoints import Checkpoint, Part
 from micefleet.store.completed import CompletedTables
@@ -35,11 +36,21 @@ def completed_tables(store: Location, spec: RunSpec, prepared: Prepared, m: int)
     )
 
 
-def _write_chain(finished: int, checkpoint: Checkpoint) -> tuple[list[Part], dict[str, Metadata]]:
+def _write_chain(finished: int, checkpoint: Checkpoint) -> tuple[list[Part], list[Array], list[Record]]:
+    """The checkpoint's parts, the audit log's arrays, and the numeric environments that the chain ran in."""
     record = checkpoint.record()
-    return record["parts"], write_audit(
-        checkpoint.store, checkpoint.chain, record["log"], checkpoint.chain < finished
-    )
+    log = write_audit(checkpoint.store, checkpoint.chain, record["log"], checkpoint.chain < finished)
+    return record["parts"], log, record["environments"]
+
+
+def _write_metadata(tables: CompletedTables, logs: Mapping[int, Sequence[Array]], finished: int) -> None:
+    """The groups that hold copies go last. The logs of `finished` chains are left alone."""
+    store, documents = tables.store, tables.documents(logs)
+    kept = tuple(f"audit/{chain}/" for chain in range(finished))
+    deep = [key for key in documents if key.count("/") > 1 and not key.startswith(kept)]
+    list(overlapped(store, lambda key: store.put(key, documents[key]), deep))
+    for key in ("completed/zarr.json", "masks/zarr.json", "audit/zarr.json", "zarr.json"):
+        store.put(key, documents[key])
 
 
 def _write_once(
@@ -78,16 +89,12 @@ def finish(
     )
     tables = completed_tables(store, spec, prepared, m)
     checkpoints = [Checkpoint(store, geometry, chain, outcome["sweeps"]) for chain in range(m)]
-    nodes: dict[str, Metadata] = {}
-    chains = []
-    for checkpoint, (parts, audit) in zip(
-        checkpoints, workers.map(partial(_write_chain, finished), checkpoints), strict=True
-    ):
-        chains.append((checkpoint, parts))
-        nodes |= audit
+    parts, logs, environments = zip(*workers.map(partial(_write_chain, finished), checkpoints), strict=True)
+    chains = list(zip(checkpoints, parts, strict=True))
     write = partial(tables.write_stripe, chains[finished:], not earlier)
-    outcome = {**outcome, "columns": plan.describe()}
-    publish(lease, spec, prepared, outcome, earlier, write, nodes, workers, progress)
+    distinct = {tuple(each.items()): each for chain in environments for each in chain}
+    outcome = {**outcome, "columns": plan.describe(), "environments": list(distinct.values())}
+    publish(lease, spec, prepared, outcome, earlier, write, dict(enumerate(logs)), workers, progress)
 
 
 def publish(
@@ -97,14 +104,13 @@ def publish(
     outcome: Mapping[str, Any],
     earlier: Mapping[str, Any] | None,
     write: Callable[[int], dict[str, int]],
-    audit: Mapping[str, Metadata],
+    logs: Mapping[int, Sequence[Array]],
     workers: Workers,
     progress: Progress,
 ) -> None:
     """`write` each stripe, then the metadata, then the manifest."""
     store, geometry, m = lease.store, spec.geometry, outcome["m"]
     tables = completed_tables(store, spec, prepared, m)
-    nodes = {**{path: group() for path in ("", "completed", "masks", "audit")}, **audit}
     gaps: Counter[str] = Counter()
     if receipts := geometry.stripes > 1 and not store.memory:
         write = partial(_write_once, tables, [m, outcome.get("sweeps")], write)
@@ -113,10 +119,9 @@ def publish(
         gaps.update(left)
         progress("Writing", done, geometry.stripes)
 
-    arrays = {array.path: array.metadata() for array in (*tables.arrays.values(), *tables.masks.values())}
-    list(overlapped(store, lambda path: write_metadata(store, path, arrays[path]), arrays))
-    for path in ("completed", "masks", "audit", ""):
-        write_metadata(store, path, consolidated(path, nodes | arrays))
+    # No other program can read a store in memory, and micefleet itself needs no metadata.
+    if not store.memory:
+        _write_metadata(tables, logs, earlier["m"] if earlier else 0)
     tidy(store)
     lease.check()
     settings = spec.settings

@@ -26,8 +26,8 @@ from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Fill, Shard
 from micefleet.store import integrity
-from micefleet.store.arrays import Metadata
-from micefleet.store.audit import read_audit, write_audit
+from micefleet.store.arrays import Array
+from micefleet.store.audit import log_arrays, read_audit
 from micefleet.store.checkpoints import Checkpoint, Part
 from micefleet.store.completed import CompletedTables
 from micefleet.store.observed import carried_key
@@ -53,16 +53,16 @@ def verify(run: Finished, plan: Plan, chains: Sequence[int], workers: Workers) -
     """The arrays and the audit log must agree with the checkpoints, and the checkpoints with a replay."""
     store, geometry = run.store, run.spec.geometry
     problems, records = list(_check_manifest(run)), {}
-    audit: dict[str, Metadata] = {}
+    logs: dict[int, list[Array]] = {}
     for chain in chains:
         try:
             records[chain] = Checkpoint(store, geometry, chain, run.sweeps).record()
         except DamageError as error:
             problems.append(f"Chain {chain}: {error.problem}.")
         else:
-            audit |= write_audit(store, chain, records[chain]["log"], existing=True)
+            logs[chain] = [array for array, _ in log_arrays(chain, records[chain]["log"]).values()]
     tables = completed_tables(store, run.spec, run.prepared, run.m)
-    problems += integrity.check_metadata(tables, audit if len(records) == run.m else None)
+    problems += integrity.check_metadata(tables, logs)
     saved = [
         (Checkpoint(store, geometry, chain, run.sweeps), each["parts"]) for chain, each in records.items()
     ]

@@ -1,11 +1,10 @@
-"""Zarr version 3 arrays, a whole chunk at a time.
+"""A store's Zarr arrays, a whole chunk at a time. A missing chunk is refused, not read as the fill value.
 
-Every writer here owns whole chunks, so this is all of Zarr that a store needs. Unlike the library, it
-refuses a missing chunk rather than read it as the fill value, and it writes without a copy.
+zarr-python does the work, except on the numbers and masks of completed tables: `write_buffer` and
+`read_buffer` handle those without it, and `python -m benchmarks.chunks` measures what that saves.
 """
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from micefleet.locations import Location
-from micefleet.store.sealed import damaged, fetch
+from micefleet.store.sealed import damaged, fetch, load_record, save_record
 
 TEXT = "str"
 _CRC_BYTES = 4
-Metadata = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,35 +34,6 @@ class Array:
         # Measured floats hardly compress, and trying costs more than the rest of a write.
         return not self.dtype.startswith("float")
 
-    def metadata(self) -> Metadata:
-        text = self.dtype == TEXT
-        codecs = [
-            {"name": "vlen-utf8", "configuration": {}}
-            if text
-            else {"name": "bytes", "configuration": {"endian": "little"}},
-            *(
-                [{"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
-                if self.compressed
-                else []
-            ),
-            {"name": "crc32c"},
-        ]
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": list(self.shape.values()),
-            "dimension_names": list(self.shape),
-            "data_type": "string" if text else self.dtype,
-            "chunk_grid": {
-                "name": "regular",
-                "configuration": {"chunk_shape": [1] * (len(self.shape) - 1) + [self.chunk]},
-            },
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": "" if text else {"f": "NaN", "b": False}.get(self.dtype[0], 0),
-            "codecs": codecs,
-            "attributes": dict(self.attributes),
-        }
-
     def key(self, *index: int) -> str:
         return f"{self.path}/" + ".".join(["c", *map(str, index)])
 
@@ -80,16 +49,8 @@ class Array:
         room[-_CRC_BYTES:].view("<u4")[0] = google_crc32c.value(room[:-_CRC_BYTES].data)
         store.put(self.key(*index), room.data)
 
-    def write(self, store: Location, values: Any, *index: int) -> None:
-        if self.dtype == TEXT:
-            room = _length_prefixed([*values, *[""] * (self.chunk - len(values))])
-        else:
-            room, cells = self.buffer()
-            cells[: len(values)] = values
-        self.write_buffer(store, room, *index)
-
-    def read(self, store: Location, *index: int) -> Any:
-        """A whole chunk: a read-only array, or a list of texts."""
+    def read_buffer(self, store: Location, *index: int) -> np.ndarray:
+        """A whole chunk of numbers, read-only."""
         key = self.key(*index)
         stored = fetch(store, key)
         content = stored[:-_CRC_BYTES]
@@ -98,50 +59,45 @@ class Array:
         try:
             if self.compressed:
                 content = pa.CompressedInputStream(pa.BufferReader(pa.py_buffer(content)), "zstd").read()
-            return _texts(content) if self.dtype == TEXT else np.frombuffer(content, self.dtype, self.chunk)
+            return np.frombuffer(content, self.dtype, self.chunk)
         except (OSError, ValueError):
             raise damaged(store, key, "cannot be decoded") from None
 
+    def write(self, store: Location, values: Any, *index: int) -> None:
+        from micefleet.store import zarr_format
+
+        store.put(self.key(*index), zarr_format.encode(self, values))
+
+    def read(self, store: Location, *index: int) -> Any:
+        """A whole chunk as Zarr's users see it: an array, or a list of texts."""
+        from micefleet.store import zarr_format
+
+        content = fetch(store, self.key(*index))
+        try:
+            values = zarr_format.decode(self, content)
+        except zarr_format.UNREADABLE:
+            raise damaged(store, self.key(*index), "fails its checksum or cannot be decoded") from None
+        return values.tolist() if self.dtype == TEXT else values
+
+
+def write_vector(store: Location, array: Array, values: Any) -> None:
+    """An array of one chunk. No other program can read a store in memory, so a record does there."""
+    if store.memory:
+        save_record(store, array.path, values)
+    elif len(values):
+        array.write(store, values, 0)
+
 
 def read_vector(store: Location, path: str) -> Any:
-    """An array that was written as one chunk."""
-    metadata = json.loads(bytes(fetch(store, f"{path}/zarr.json")))
-    (size,), dtype = metadata["shape"], metadata["data_type"].replace("string", TEXT)
-    return (
-        Array(path, dtype, {}, size).read(store, 0) if size else [] if dtype == TEXT else np.empty(0, dtype)
-    )
+    if store.memory:
+        return load_record(store, path)
+    from micefleet.store import zarr_format
 
-
-def _texts(content: Any) -> list[str]:
-    texts, at = [], 4
-    for _ in range(int.from_bytes(content[:4], "little")):
-        start = at + 4
-        at = start + int.from_bytes(content[at:start], "little")
-        texts.append(str(content[start:at], "utf-8"))
-    return texts
-
-
-def _length_prefixed(texts: Sequence[str]) -> np.ndarray:
-    encoded = (len(each := text.encode()).to_bytes(4, "little") + each for text in texts)
-    return np.frombuffer(b"".join([len(texts).to_bytes(4, "little"), *encoded, bytes(_CRC_BYTES)]), np.uint8)
-
-
-def group(**attributes: Any) -> Metadata:
-    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-
-
-def write_metadata(store: Location, path: str, metadata: Metadata) -> None:
-    store.put(f"{path}/zarr.json".lstrip("/"), json.dumps(metadata, allow_nan=False).encode())
-
-
-def consolidated(path: str, nodes: Mapping[str, Metadata]) -> Metadata:
-    """A group's metadata with a copy of all below it, so that readers need no listing."""
-    prefix = f"{path}/".lstrip("/")
-    below = {
-        name.removeprefix(prefix): node
-        for name, node in nodes.items()
-        if name != path and name.startswith(prefix)
-    }
-    return nodes[path] | {
-        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": below}
-    }
+    document = fetch(store, key := f"{path}/zarr.json")
+    try:
+        dtype, size = zarr_format.vector_layout(document)
+    except zarr_format.UNREADABLE:
+        raise damaged(store, key, "is not readable") from None
+    if size:
+        return Array(path, dtype, {}, size).read(store, 0)
+    return [] if dtype == TEXT else np.empty(0, dtype)

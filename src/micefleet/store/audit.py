@@ -8,35 +8,33 @@ import numpy as np
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.sampler.log import SCALARS, VECTORS
-from micefleet.store.arrays import TEXT, Array, Metadata, group, read_vector, write_metadata
+from micefleet.store.arrays import TEXT, Array, read_vector, write_vector
 
 
-def log_arrays(log: Record) -> dict[str, tuple[str, Any]]:
-    """By name, each array's dimension and values."""
+def log_arrays(chain: int, log: Record) -> dict[str, tuple[Array, Any]]:
+    """By name, each array and its values."""
     models = log["models"]
-    columns: dict[str, tuple[str, Any]] = {
-        name: (f"{name}_entry" if name in VECTORS else "update", values) for name, values in log.items()
+    columns = {
+        **log,
+        **{name: [models[number][name] for number in log["model"]] for name in ("column", "method")},
+        "models": [json.dumps(model) for model in models],
     }
-    columns |= {
-        name: ("update", [models[number][name] for number in log["model"]]) for name in ("column", "method")
-    }
-    return columns | {"models": ("model_number", [json.dumps(model) for model in models])}
+    dimensions = {"models": "model_number"} | {name: f"{name}_entry" for name in VECTORS}
 
-
-def write_audit(store: Location, chain: int, log: Record, existing: bool) -> dict[str, Metadata]:
-    """Write a chain's log unless it is there already, and return the metadata of its nodes."""
-    path = f"audit/{chain}"
-    nodes = {path: group(chain=chain)}
-    for name, (dimension, values) in log_arrays(log).items():
-        size = len(values)
+    def array(name: str, values: Any) -> Array:
         dtype = values.dtype.name if isinstance(values, np.ndarray) else TEXT
-        array = Array(f"{path}/{name}", dtype, {dimension: size}, max(size, 1))
-        nodes[array.path] = array.metadata()
-        if size and not existing:
-            array.write(store, values, 0)
-    for node, metadata in () if existing else nodes.items():
-        write_metadata(store, node, metadata)
-    return nodes
+        shape = {dimensions.get(name, "update"): len(values)}
+        return Array(f"audit/{chain}/{name}", dtype, shape, max(len(values), 1))
+
+    return {name: (array(name, values), values) for name, values in columns.items()}
+
+
+def write_audit(store: Location, chain: int, log: Record, existing: bool) -> list[Array]:
+    """Write the chunks of a chain's log unless they are there already, and return its arrays."""
+    arrays = log_arrays(chain, log)
+    for array, values in () if existing else arrays.values():
+        write_vector(store, array, values)
+    return [array for array, _ in arrays.values()]
 
 
 def read_audit(store: Location, chain: int) -> Record:

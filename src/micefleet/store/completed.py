@@ -55,7 +55,8 @@ class CompletedTables:
         return {
             column.name: self._array(column, names[column.name])
             for column in self.schema.columns
-            if column.dtype
+            # micefleet reads carried columns from Parquet, and nothing else can read a store in memory.
+            if column.modelled or (column.dtype and not self.store.memory)
         }
 
     @cached_property
@@ -137,14 +138,24 @@ class CompletedTables:
         # Read even if Zarr takes none of it, so that no store is finished with this part damaged.
         table = read_carried(self.store, number)
         for column in self.schema.columns:
-            if column.dtype and not column.modelled:
+            if column.name in self.arrays and not column.modelled:
                 cells = table[column.name]
-                values = (
-                    cells.to_pylist()
-                    if column.dtype == TEXT
-                    else _as_held(cells.to_numpy().astype(column.dtype))
-                )
-                self.arrays[column.name].write(self.store, values, number)
+                array = self.arrays[column.name]
+                if column.dtype == TEXT:
+                    array.write(self.store, cells.to_pylist(), number)
+                else:
+                    room, values = array.buffer()
+                    values[: len(cells)] = _as_held(cells.to_numpy().astype(column.dtype))
+                    array.write_buffer(self.store, room, number)
+
+    def documents(self, logs: Mapping[int, Sequence[Array]]) -> dict[str, bytes]:
+        """By key, all the store's Zarr metadata, given the arrays of each chain's audit log."""
+        from micefleet.store import zarr_format
+
+        groups: dict[str, Any] = {"completed": {}, "masks": {}, "audit": {}}
+        groups |= {f"audit/{chain}": {"chain": chain} for chain in logs}
+        audit = (array for log in logs.values() for array in log)
+        return zarr_format.documents(groups, [*self.arrays.values(), *self.masks.values(), *audit])
 
     def is_whole(self, stripe: int) -> bool:
         """Whether every chunk of a stripe is there, and passes its checksum."""
@@ -160,7 +171,7 @@ class CompletedTables:
         """Stored values, and any gaps that remain."""
         array, (start, stop) = self.arrays[column.name], self.geometry.span(stripe)
         index = (imputation, stripe) if "imputation" in array.shape else (stripe,)
-        values = array.read(self.store, *index)[: stop - start]
+        values = array.read_buffer(self.store, *index)[: stop - start]
         if "_FillValue" in array.attributes:
             gaps = values == array.attributes["_FillValue"]
             return np.where(gaps, 0, values).astype(column.dtype), gaps
@@ -177,7 +188,7 @@ class CompletedTables:
 
     def mask(self, name: str, stripe: int) -> np.ndarray:
         start, stop = self.geometry.span(stripe)
-        return self.masks[name].read(self.store, stripe)[: stop - start]
+        return self.masks[name].read_buffer(self.store, stripe)[: stop - start]
 
     def stripe(self, imputation: int, number: int) -> Stripe:
         read = {column.name: self._read(column, imputation, number) for column in self.schema.modelled}

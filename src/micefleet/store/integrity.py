@@ -1,8 +1,6 @@
 """Compare a finished store's arrays with what its sealed state says that they should hold."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +11,7 @@ from micefleet.errors import DamageError, StoreError
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.sampler.log import VECTORS
-from micefleet.store.arrays import Array, Metadata, consolidated, group, read_vector
+from micefleet.store.arrays import Array, read_vector
 from micefleet.store.audit import log_arrays
 from micefleet.store.checkpoints import Checkpoint, Part
 from micefleet.store.completed import CompletedTables
@@ -95,34 +93,29 @@ def check_stripe(
             remaining, shared = remaining[broken[0] + 1 :], False
 
 
-def check_metadata(tables: CompletedTables, audit: Mapping[str, Metadata] | None) -> Iterator[str]:
-    """Without the metadata of every chain's log, the groups that hold copies of it are left out."""
-    nodes = {path: group() for path in ("", "completed", "masks", "audit")} | dict(audit or {})
-    nodes |= {array.path: array.metadata() for array in (*tables.arrays.values(), *tables.masks.values())}
-    for path, node in nodes.items():
-        if audit is None and path in ("", "audit"):
+def check_metadata(tables: CompletedTables, logs: Mapping[int, Sequence[Array]]) -> Iterator[str]:
+    """Without the arrays of every chain's log, the groups that hold copies of their metadata are left out."""
+    if tables.store.memory:
+        return
+    from micefleet.store.zarr_format import same_meaning
+
+    for key, expected in tables.documents(logs).items():
+        if key in ("zarr.json", "audit/zarr.json") and len(logs) < tables.m:
             continue
-        key, found = f"{path}/zarr.json".lstrip("/"), None
-        if (content := tables.store.find(key)) is not None:
-            with suppress(ValueError):
-                found = json.loads(content)
-        if found != (node if "/" in path else consolidated(path, nodes)):
-            yield f"The metadata {key} {'is missing' if content is None else 'was altered'}."
+        if (found := tables.store.find(key)) is None or not same_meaning(found, expected):
+            yield f"The metadata {key} {'is missing' if found is None else 'was altered'}."
 
 
 def check_log(store: Location, chain: int, log: Record, witness: str) -> Iterator[str]:
     """Where a chain's audit log first differs from `log`, which came from the `witness`."""
-    for name, (dimension, expected) in log_arrays(log).items():
+    for name, (array, expected) in log_arrays(chain, log).items():
         if name == "seconds" and witness == "replay":
             continue
-        path = f"audit/{chain}/{name}"
+        path, (dimension,) = array.path, array.shape
         try:
             found = read_vector(store, path)
         except DamageError as error:
             yield f"Chain {chain}: {error.problem}."
-            continue
-        except (ValueError, KeyError, TypeError):
-            yield f"Chain {chain}: {path}/zarr.json is not readable."
             continue
         if len(found) != len(expected):
             yield f"Chain {chain}: {path} has {len(found)} entries, but the {witness} has {len(expected)}."
