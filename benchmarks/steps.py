@@ -48,9 +48,9 @@ def instrument():
         counts["steps"] += 1
         return step(*arguments)
 
-    def counted_call(worker, stops, *arguments):
-        counts["relayed"] += len(stops) > 1
-        return call(worker, stops, *arguments)
+    def counted_call(worker, shares, *arguments):
+        counts["relayed"] += len(shares) > 1
+        return call(worker, shares, *arguments)
 
     def timed_serve(*arguments):
         began = time.thread_time()

@@ -46,7 +46,6 @@ asyncio.run(main())
 
 
 def dask_setup(worker):
-    from micefleet.cluster import chains
     from micefleet.locations import Location
     from micefleet.sampler.chain import Chain
 
@@ -72,11 +71,22 @@ def dask_setup(worker):
             update(self, step, sweep, repeat)
 
     Location.put, Chain.update = noted_put, noted_update
-    chains._LEAST_SECONDS = chains._WORK_PER_CHECKPOINT = 0
+    save_after_every_sweep(pytest.MonkeyPatch())
+
+
+def save_after_every_sweep(patch):
+    """Raises AttributeError if a constant has been renamed."""
+    from micefleet.cluster import chains
+
+    patch.setattr(chains, "_LEAST_SECONDS", 0)
+    patch.setattr(chains, "_WORK_PER_CHECKPOINT", 0)
 
 
 class Tripwire:
     def __init__(self, folder):
+        # Dask only logs a failure in a worker's set-up, so it must fail here first.
+        with pytest.MonkeyPatch.context() as patch:
+            save_after_every_sweep(patch)
         self.folder = folder
         self.environment = {
             "TRIPWIRE_FOLDER": str(folder),

@@ -17,6 +17,7 @@ import pytest
 from distributed import Client, LocalCluster, Security
 
 import micefleet
+from micefleet.numerics import blas
 from micefleet.pipeline import whole_run
 from micefleet.sampler.shard import Shard
 from tests import faults, services
@@ -125,6 +126,25 @@ def test_one_worker(tmp_path, cluster, placement):
 def test_two_workers(tmp_path, monkeypatch, two_workers, case, placement, resident):
     keep_in_memory(monkeypatch, resident)
     check(case, tmp_path, placement, two_workers)
+
+
+def test_every_workers_numeric_environment_is_recorded(tmp_path, two_workers):
+    table, settings = every_rule()
+    real, addresses = blas.numeric_environment()["processor"], list(two_workers.nthreads())
+
+    def claim(name, workers):
+        two_workers.run(lambda: blas._environment().update(processor=name), workers=workers)
+
+    try:
+        for address in addresses:
+            claim(f"at {address}", [address])
+        options = settings | {"m": 1, "cluster": {"placement": "spread"}}
+        run = micefleet.impute(table, tmp_path, client=two_workers, **options)
+    finally:
+        claim(real, addresses)
+    assert {each["processor"] for each in run.manifest["environments"]} == {f"at {a}" for a in addresses}
+    verdict = micefleet.open(tmp_path).verify()
+    assert verdict.ok and all(f"processor was at {address} " in verdict.note for address in addresses)
 
 
 def test_the_donor_groups_do_straddle_workers(monkeypatch):

@@ -3,6 +3,8 @@
 import datetime
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,8 @@ from zarr.storage import LocalStore
 
 import micefleet
 from micefleet.errors import DamageError
+from micefleet.locations import Location
+from micefleet.store.arrays import TEXT, Array
 from tests.runs import contents, striped_table
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -121,6 +125,47 @@ def test_every_group_opens_without_a_warning(out):
     log = micefleet.open(out).audit(chain=1, start=True)
     assert tree["audit/1"]["column"].to_numpy().tolist() == log["column"].tolist()
     np.testing.assert_array_equal(tree["audit/1"]["mean"], log["mean"])
+
+
+def test_zarr_and_the_direct_path_read_each_others_chunks():
+    store = Location.in_memory()
+    for dtype in ("bool", "int8", "uint64", "float32", "float64"):
+        array, values = Array("a", dtype, {"row": 14}, 7), (np.arange(7) % 3).astype(dtype)
+        room, cells = array.buffer()
+        cells[:] = values
+        array.write_buffer(store, room, 0)
+        array.write(store, values, 1)
+        np.testing.assert_array_equal(array.read(store, 0), values, strict=True)
+        np.testing.assert_array_equal(array.read_buffer(store, 1), values, strict=True)
+
+
+@pytest.mark.parametrize("texts", [["", "", ""], ["é\0", "None", "🙂\n"]])
+def test_text_comes_back_unchanged(texts):
+    store, array = Location.in_memory(), Array("a", TEXT, {"row": 3}, 4)
+    array.write(store, texts, 0)
+    assert array.read(store, 0) == [*texts, ""]
+
+
+def test_every_file_is_written_past_the_guard_of_the_lease(table, tmp_path, monkeypatch):
+    guarded, put = set(), Location.put
+
+    def noted(store, key, content):
+        if store.guard:
+            guarded.add(key)
+        put(store, key, content)
+
+    monkeypatch.setattr(Location, "put", noted)
+    micefleet.impute(table[["narrow", "count", "id"]], tmp_path, m=1, sweeps=1)
+    assert {"zarr.json", "completed/id/c.0", "audit/0/mean/c.0"} < set(contents(tmp_path)) <= guarded
+
+
+def test_a_run_in_memory_never_loads_zarr():
+    script = (
+        "import sys, micefleet; from micefleet.demo import clinic_table as table;"
+        "run = micefleet.impute(table(200), m=2, sweeps=2); run.audit(); run.apply(table(1)).complete(0);"
+        "print('zarr' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 def test_carried_columns_are_plain_parquet(table, out):

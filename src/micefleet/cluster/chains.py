@@ -90,8 +90,9 @@ class ChainWork:
     def _save(self, cache: WorkerCache, chain: Chain, blocks: PlacedBlocks, last: Record | None) -> Record:
         checkpoint = self._checkpoint(cache, chain.sweeps)
         environments = last["environments"] if last else []
-        if (environment := numeric_environment()) not in environments:
-            environments.append(environment)
+        for environment in (numeric_environment(), *blocks.environments()):
+            if environment not in environments:
+                environments.append(environment)
         record = chain.to_record() | {"parts": blocks.save(checkpoint), "environments": environments}
         checkpoint.commit(record)
         return record

@@ -17,6 +17,7 @@ import pyarrow as pa
 from distributed import Client, KilledWorker, Worker, get_worker
 
 from micefleet.cluster.chains import topic
+from micefleet.cluster.dask_internals import have_ended, is_connected, memory_limit, thread_count
 from micefleet.cluster.local import local_cluster, silenced
 from micefleet.cluster.scratch import make_room, trim_allocators
 from micefleet.cluster.thread_workers import in_order, machine_memory
@@ -41,8 +42,8 @@ _LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1TB"}
 
 
 def _capacity(dask_worker: Worker) -> tuple[int, int, int]:
-    memory = dask_worker.memory_manager.memory_limit or psutil.virtual_memory().total
-    return dask_worker.state.nthreads, int(memory), shutil.disk_usage(dask_worker.local_directory).free
+    memory = memory_limit(dask_worker) or psutil.virtual_memory().total
+    return thread_count(dask_worker), int(memory), shutil.disk_usage(dask_worker.local_directory).free
 
 
 def _version() -> str:
@@ -51,9 +52,9 @@ def _version() -> str:
 
 async def _halt(keys: Sequence[str], token: str | None, dask_worker: Worker) -> None:
     """Wait for cancelled tasks to end, since Dask lets those that have begun run on."""
-    deadline, tasks = time.monotonic() + STOPPING_SECONDS, dask_worker.state.tasks
+    deadline = time.monotonic() + STOPPING_SECONDS
     while time.monotonic() < deadline:
-        ended = all(tasks[key].state in ("memory", "error", "released") for key in keys if key in tasks)
+        ended = have_ended(dask_worker, keys)
         if token:
             await asyncio.to_thread(release, token)
         if ended:
@@ -63,7 +64,7 @@ async def _halt(keys: Sequence[str], token: str | None, dask_worker: Worker) -> 
 
 
 def _with_room(function: Callable[[Any], Result], item: Any) -> Result:
-    limit = get_worker().memory_manager.memory_limit
+    limit = memory_limit(get_worker())
     if limit and limit < _TIGHT_BYTES:
         # Arrow's own allocator keeps hundreds of megabytes that only the thread that took them can return.
         pa.set_memory_pool(pa.system_memory_pool())
@@ -100,7 +101,7 @@ class DaskWorkers:
     def _stop(self, futures: Sequence[Any], token: str | None = None) -> None:
         """Cancel these, and return once no worker computes or writes for them."""
         keys = [future.key for future in futures if not future.done()]
-        if (keys or token) and self.client.status == "running":
+        if (keys or token) and is_connected(self.client):
             with suppress(OSError, RuntimeError):
                 self.client.cancel(futures)
                 self.client.run(_halt, keys, token, on_error="ignore", callback_timeout=STOPPING_SECONDS + 5)
@@ -146,7 +147,7 @@ class DaskWorkers:
                 )
 
     def is_loss(self, error: BaseException) -> bool:
-        if self.client.status != "running":
+        if not is_connected(self.client):
             raise StoreError(_LOST) from None
         return isinstance(error, BlocksLost | Stopped | KilledWorker | CancelledError | OSError)
 
@@ -163,7 +164,7 @@ class DaskWorkers:
         except CancelledError:
             raise StoreError(_LOST) from None
         except Exception:
-            if self.client.status != "running":
+            if not is_connected(self.client):
                 raise StoreError(_LOST) from None
             raise
 
@@ -178,7 +179,7 @@ class DaskWorkers:
         finally:
             submitted, self._submitted = self._submitted, []
             self._stop(submitted, handle.token)
-            if self.client.status == "running":
+            if is_connected(self.client):
                 self.client.unsubscribe_topic(topic(handle))
 
 

@@ -10,19 +10,31 @@ import pickle
 from collections.abc import Awaitable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from distributed import Worker
 
-from micefleet.cluster.worker_cache import BlocksLost, WorkerCache, cache_of, open_cache
+from micefleet.cluster import dask_internals
+from micefleet.cluster.requests import CloseShard, OpenShard, Request, StepShard
+from micefleet.cluster.worker_cache import BlocksLost, RunHandle, WorkerCache, cache_of, open_cache
 from micefleet.numerics.sums import merge_subtrees
 from micefleet.sampler.shard import even_ranges
 
 _FAN_OUT = 8
 _PATIENCE_SECONDS = 1.0
 #: A worker's address, and a run of blocks for each of its threads.
-Stop = tuple[str, Sequence[range]]
+Share = tuple[str, Sequence[range]]
+
+
+@dataclass(frozen=True)
+class _Message:
+    token: str
+    attempt: str
+    request: Request
+    #: Only to open a shard, since a handle can hold a large plan.
+    handle: RunHandle | None
 
 
 @cache
@@ -31,16 +43,20 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "micefleet")
 
 
-async def _serve(worker: Worker, share: Sequence[range], message: bytes) -> list[Any]:
-    handle, attempt, request, arguments = pickle.loads(message)
-    if request == "open":
-        (await asyncio.to_thread(open_cache, handle, worker.local_directory)).keep_only(share)
-    serve = cache_of(handle, worker.local_directory).serve
-    if request == "close":
-        return [entry for blocks in share for entry in serve(attempt, blocks, request)]
-    threads = _threads(worker.state.nthreads)
+async def _serve(worker: Worker, ranges: Sequence[range], pickled: bytes) -> list[Any]:
+    message: _Message = pickle.loads(pickled)
+    if message.handle:
+        (await asyncio.to_thread(open_cache, message.handle, worker.local_directory)).keep_only(ranges)
+    serve, attempt, request = (
+        cache_of(message.token, worker.local_directory).serve,
+        message.attempt,
+        message.request,
+    )
+    if isinstance(request, CloseShard):
+        return [entry for blocks in ranges for entry in serve(attempt, blocks, request)]
+    threads = _threads(dask_internals.thread_count(worker))
     return await _joined(
-        asyncio.wrap_future(threads.submit(serve, attempt, blocks, request, *arguments)) for blocks in share
+        asyncio.wrap_future(threads.submit(serve, attempt, blocks, request)) for blocks in ranges
     )
 
 
@@ -48,14 +64,16 @@ async def _joined(calls: Iterable[Awaitable[list[Any]]]) -> list[Any]:
     return [entry for answer in await asyncio.gather(*calls) for entry in answer]
 
 
-async def _call(worker: Worker, stops: Sequence[Stop], message: bytes, adding: bool) -> list[Any]:
+async def _call(worker: Worker, shares: Sequence[Share], message: bytes, adding: bool) -> list[Any]:
     """Ask the first of each branch, which asks the rest of it."""
 
-    async def ask(branch: Sequence[Stop]) -> list[Any]:
+    async def ask(branch: Sequence[Share]) -> list[Any]:
         if len(branch) == 1 and branch[0][0] == worker.address:
             return await _serve(worker, branch[0][1], message)
         try:
-            reply = await worker.rpc(branch[0][0]).micefleet(order=pickle.dumps((branch, message, adding)))
+            reply = await dask_internals.ask_peer(
+                worker, branch[0][0], pickle.dumps((branch, message, adding))
+            )
         except OSError as error:
             raise BlocksLost from error
         failure, answer = pickle.loads(reply)
@@ -63,9 +81,9 @@ async def _call(worker: Worker, stops: Sequence[Stop], message: bytes, adding: b
             raise failure
         return answer
 
-    head = 1 if stops[0][0] == worker.address else 0
-    rest = even_ranges(len(stops) - head, min(_FAN_OUT, len(stops) - head)) if len(stops) > head else []
-    branches = [stops[:1]] * head + [stops[head + part.start : head + part.stop] for part in rest]
+    head = 1 if shares[0][0] == worker.address else 0
+    rest = even_ranges(len(shares) - head, min(_FAN_OUT, len(shares) - head)) if len(shares) > head else []
+    branches = [shares[:1]] * head + [shares[head + part.start : head + part.stop] for part in rest]
     answers = await _joined(map(ask, branches))
     return merge_subtrees(answers) if adding else answers
 
@@ -77,7 +95,7 @@ def _listen(dask_worker: Worker) -> None:
         except Exception as error:
             return pickle.dumps((error, None))
 
-    dask_worker.handlers["micefleet"] = handle
+    dask_internals.answer_peers(dask_worker, handle)
 
 
 class PeerHosts:
@@ -98,20 +116,23 @@ class PeerHosts:
     def changed(self) -> bool:
         return self._wait(self._alive()) != self.members
 
-    def call(self, attempt: str, ranges: Sequence[range], request: str, *arguments: Any) -> list[Any]:
-        message = pickle.dumps((self.cache.handle, attempt, request, arguments))
-        shares = (ranges[first : first + self.threads] for first in range(0, len(ranges), self.threads))
-        stops: list[Stop] = list(zip(self.addresses, shares, strict=False))
-        if request == "close":
-            return self._wait(self._close(stops, message))
-        return self._wait(self._watched(_call(self.worker, stops, message, request == "step")))
+    def call(self, attempt: str, ranges: Sequence[range], request: Request) -> list[Any]:
+        handle = self.cache.handle
+        message = pickle.dumps(
+            _Message(handle.token, attempt, request, handle if isinstance(request, OpenShard) else None)
+        )
+        dealt = (ranges[first : first + self.threads] for first in range(0, len(ranges), self.threads))
+        shares: list[Share] = list(zip(self.addresses, dealt, strict=False))
+        if isinstance(request, CloseShard):
+            return self._wait(self._close(shares, message))
+        return self._wait(self._watched(_call(self.worker, shares, message, isinstance(request, StepShard))))
 
-    async def _close(self, stops: list[Stop], message: bytes) -> list[Any]:
+    async def _close(self, shares: list[Share], message: bytes) -> list[Any]:
         """One by one, so that a dead worker keeps no other from freeing its memory."""
 
         async def close_living() -> None:
             alive = await self._alive()
-            calls = (_call(self.worker, [stop], message, False) for stop in stops if stop[0] in alive)
+            calls = (_call(self.worker, [share], message, False) for share in shares if share[0] in alive)
             await asyncio.gather(*calls, return_exceptions=True)
 
         with suppress(OSError):
@@ -119,13 +140,11 @@ class PeerHosts:
         return []
 
     async def _introduce(self) -> None:
-        function = pickle.dumps(_listen)
-        await self._watched(
-            asyncio.gather(*(self.worker.rpc(address).run(function=function) for address in self.addresses))
-        )
+        calls = (dask_internals.run_on_peer(self.worker, address, _listen) for address in self.addresses)
+        await self._watched(asyncio.gather(*calls))
 
     async def _alive(self) -> dict[str, int]:
-        if not (threads := await self.worker.scheduler.ncores()):
+        if not (threads := await dask_internals.living_workers(self.worker)):
             raise BlocksLost
         return threads
 
@@ -142,10 +161,10 @@ class PeerHosts:
             task.cancel()
 
     def _wait(self, coroutine: Any) -> Any:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.worker.loop.asyncio_loop)  # type: ignore[attr-defined]
-        # A worker that closes stops its loop, and this thread must not keep its process alive.
+        future = asyncio.run_coroutine_threadsafe(coroutine, dask_internals.event_loop(self.worker))
+        # A worker that closes shares its loop, and this thread must not keep its process alive.
         while not wait([future], _PATIENCE_SECONDS).done:
-            if self.worker.status.name in ("closing", "closed"):
+            if dask_internals.is_closing(self.worker):
                 raise BlocksLost
         try:
             return future.result()

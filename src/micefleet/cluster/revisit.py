@@ -2,34 +2,32 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from micefleet.cluster.chains import arrive, hosts_for
+from micefleet.cluster.dispatch import run_chains
 from micefleet.cluster.placement import PlacedBlocks
-from micefleet.cluster.thread_workers import in_order
 from micefleet.cluster.worker_cache import Redealt, RunHandle, WorkerCache
 from micefleet.cluster.workers import Workers
-from micefleet.errors import StoreError
 from micefleet.locations import Location
 from micefleet.planning.footprint import estimate
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan
 from micefleet.store.checkpoints import Checkpoint
 from micefleet.store.layout import RunSpec
+from micefleet.tasks import Pending
 
 #: Given a chain that has made no sweep, and its blocks. It must pickle.
-Task = Callable[[Chain, PlacedBlocks], Any]
-_ATTEMPTS = 4
+ChainTask = Callable[[Chain, PlacedBlocks], Any]
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _Revisit:
     handle: RunHandle
     chain: int
-    task: Task
+    task: ChainTask
     restored: int | None
 
     def __call__(self) -> Any:
@@ -60,7 +58,7 @@ def revisit(
     plan: Plan,
     workers: Workers,
     chains: Sequence[int],
-    task: Task,
+    task: ChainTask,
     restored: int | None = None,
     own_plan: bool = True,
 ) -> Iterator[Any]:
@@ -72,18 +70,12 @@ def revisit(
     footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity())
     handle = RunHandle(store, secrets.token_hex(8), footprint, plan=None if own_plan else plan)
 
-    def visit(chain: int) -> Any:
-        for _ in range(_ATTEMPTS):
-            try:
-                return workers.submit(_Visit(handle, chain, task, restored)).result()
-            except BaseException as error:
-                if not workers.is_loss(error):
-                    raise
-        raise StoreError(f"Chain {chain} lost its workers {_ATTEMPTS} times; give them more memory.")
+    def submit(chain: int) -> Pending:
+        return workers.submit(_Revisit(handle, chain, task, restored))
 
-    live = 1 if footprint.small and workers.client is None else footprint.live_chains
-    with (
-        ThreadPoolExecutor(live, "micefleet") as pool,
-        workers.hosting(handle, (spec, plan), lambda *_: None),
-    ):
-        yield from in_order(lambda chain: pool.submit(visit, chain), chains, 2 * live)
+    with workers.hosting(handle, (spec, plan), lambda *_: None):
+        ending, early = run_chains(workers, footprint, chains, submit), dict[int, Any]()
+        for chain in chains:
+            while chain not in early:
+                early.update([next(ending)])
+            yield early.pop(chain)

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from micefleet.cluster.requests import Request
 from micefleet.cluster.worker_cache import RunHandle, WorkerCache, open_cache, release
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Capacity
@@ -127,12 +128,10 @@ class ThreadHosts:
     def resident_blocks(self) -> int:
         return self.cache.handle.footprint.resident_blocks // self.count
 
-    def call(self, attempt: str, ranges: Sequence[range], request: str, *arguments: Any) -> list[Any]:
-        others = [
-            self._pool.submit(self.cache.serve, attempt, own, request, *arguments) for own in ranges[1:]
-        ]
+    def call(self, attempt: str, ranges: Sequence[range], request: Request) -> list[Any]:
+        others = [self._pool.submit(self.cache.serve, attempt, own, request) for own in ranges[1:]]
         try:
-            first = self.cache.serve(attempt, ranges[0], request, *arguments)
+            first = self.cache.serve(attempt, ranges[0], request)
         finally:
             if others:
                 wait(others)

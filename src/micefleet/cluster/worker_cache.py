@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from micefleet.cluster.requests import CloseShard, OpenShard, Request, StepShard, VisitShard
 from micefleet.cluster.scratch import Scratch, make_room
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import Location
@@ -123,26 +124,26 @@ class WorkerCache:
         if (attempt, blocks) not in self._shards:
             raise Redealt if self._share is not None and blocks not in self._share else BlocksLost
 
-    def serve(self, attempt: str, blocks: range, request: str, *arguments: Any) -> list[Any]:
+    def serve(self, attempt: str, blocks: range, request: Request) -> list[Any]:
         """Do one thing to the shard that holds `blocks` for one attempt at a chain."""
-        if request == "close":
+        if isinstance(request, CloseShard):
             self._shards.pop((attempt, blocks), None)
             return []
         with self.occupied():
-            if request == "open":
-                self._open(attempt, blocks, *arguments)
-                return []
-            self._check_held(attempt, blocks)
-            return self._ask(self._shards.get((attempt, blocks)), request, *arguments)
+            match request:
+                case OpenShard(resident, restore):
+                    self._open(attempt, blocks, resident, restore)
+                    return []
+                case StepShard(fill, query):
+                    return self._shard(attempt, blocks).step(fill, query)
+                case VisitShard(function):
+                    return function(self._shard(attempt, blocks))
 
-    def _ask(self, shard: Shard | None, request: str, *arguments: Any) -> list[Any]:
-        if shard is None:
+    def _shard(self, attempt: str, blocks: range) -> Shard:
+        self._check_held(attempt, blocks)
+        if (shard := self._shards.get((attempt, blocks))) is None:
             raise BlocksLost
-        if request == "visit":
-            return arguments[0](shard)
-        if request == "save":
-            return arguments[0].write_cells(list(shard.blocks.values()))
-        return shard.step(*arguments) if request == "step" else list(shard.donations(*arguments).items())
+        return shard
 
     def _open(
         self, attempt: str, blocks: range, resident: int, restore: tuple[Checkpoint, list[Part]] | None
@@ -205,11 +206,11 @@ def open_cache(
                 make_room()
             if not known:
                 threading.Thread(target=_watch, args=(cache,), name="micefleet-watch", daemon=True).start()
-        return cache_of(handle, scratch_folder)
+        return cache_of(handle.token, scratch_folder)
 
 
-def cache_of(handle: RunHandle, scratch_folder: str) -> WorkerCache:
-    if (cache := _caches.get((handle.token, scratch_folder))) is None:
+def cache_of(token: str, scratch_folder: str) -> WorkerCache:
+    if (cache := _caches.get((token, scratch_folder))) is None:
         raise BlocksLost
     return cache
 

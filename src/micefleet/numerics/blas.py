@@ -69,6 +69,11 @@ def single_threaded_blas() -> Iterator[None]:
 
 def numeric_environment() -> dict[str, str]:
     """What must be the same for a chain to repeat bit for bit."""
+    return dict(_environment())
+
+
+@cache
+def _environment() -> dict[str, str]:
     import llvmlite.binding
     import numba
     import numpy

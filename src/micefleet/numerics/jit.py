@@ -5,39 +5,24 @@ compile to whatever SIMD the processor has, and always add in the same order.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic, models, register_model
+
+from micefleet.numerics.numba_internals import LEAN_OPTIONS, array_data, cache_on_disk, target_features
 
 LANES = 8
 #: The lanes of `load_wide`, for loops that wait on arithmetic rather than on memory.
 WIDE = 16
 _INT32 = ir.IntType(32)
-# Counting references costs more than the arithmetic, so numba's runtime is off. Kernels cannot allocate.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-
-
-class _QuickCache(FunctionCache):
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """Numba would first ready its whole compiler, which costs a third of a second and is not needed."""
-        try:
-            rtsys.initialize(target_context)
-            return self._load_overload(sig, target_context)
-        except (AttributeError, OSError):
-            return super().load_overload(sig, target_context)
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", **LEAN_OPTIONS}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     compiled: Any = njit(function, **_OPTIONS)
-    # In a locked-down container no folder may be writable, and then each process compiles for itself.
-    with suppress(RuntimeError):
-        compiled._cache = _QuickCache(function)
+    cache_on_disk(compiled, function)
     return compiled
 
 
@@ -65,7 +50,7 @@ class _VectorModel(models.PrimitiveModel):
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, content: Any) -> Any:
     """Pointer to content of an LLVM type, at a flat offset in a C-contiguous array."""
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    data = array_data(context, builder, signature.args[0], args[0])
     offset = context.cast(builder, args[1], signature.args[1], types.intp)
     return builder.bitcast(builder.gep(data, [offset]), content.as_pointer())
 
@@ -136,7 +121,7 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args, ir.IntType(8))
         shape = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=shape)
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
 
     return types.void(array, offset), emit
@@ -187,7 +172,7 @@ def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = f"llvm.fmuladd.v{left.lanes}f{left.dtype.bitwidth}"
         shape = ir.FunctionType(args[0].type, [args[0].type] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), args)
+        return builder.call(builder.module.declare_intrinsic(name, fnty=shape), args)
 
     return left(left, left, left), emit
 
@@ -197,7 +182,7 @@ def registers(_: Any, vector: Any) -> Any:
     """How many registers the vector fills, as a constant that the compiler can fold."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = 512 if "+avx512f" in context.codegen().magic_tuple()[2] else 256
+        bits = 512 if "+avx512f" in target_features(context) else 256
         return context.get_constant(types.intp, vector.lanes * vector.dtype.bitwidth // bits)
 
     return types.intp(vector), emit

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from prefect.exceptions import TerminationSignal
 
 from micefleet.cluster import connect
+from micefleet.cluster.dask_internals import connection_of
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.logs import EXPLAINED
 from micefleet.orchestration.flow import job_flow, on_dask
@@ -23,7 +24,7 @@ def backfill(job: Job, dates: Sequence[datetime.date], overwrite: bool = False) 
     """Oldest first, on one cluster. No date waits for its input, or stops the rest by failing."""
     failures: dict[datetime.date, Exception] = {}
     with prefect_server([job]), connect(on_dask(job.cluster)) as workers:
-        shared = Cluster(scheduler=workers.client.scheduler.address, placement=job.cluster.placement)
+        shared = Cluster(scheduler=connection_of(workers.client)["address"], placement=job.cluster.placement)
         wait = job.wait and job.wait.model_copy(update={"timeout_minutes": 0})
         for date in dates:
             try:

@@ -11,23 +11,23 @@ import prefect
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run as this_run
 from prefect.settings import get_current_settings
-from prefect_dask.client import PrefectDaskClient
-from prefect_dask.task_runners import PrefectDaskFuture
+from prefect_dask import PrefectDaskClient
 
 from micefleet.cluster import Workers, connect
 from micefleet.cluster.chains import ChainWork
+from micefleet.cluster.dask_internals import connection_of
 from micefleet.cluster.thread_workers import machine_cores
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.orchestration import alerts, artifacts, calendar, checks
 from micefleet.orchestration.night import Night, require_runnable
+from micefleet.orchestration.prefect_internals import cancelled_by_shutdown, submit_task
 from micefleet.pipeline.fleet import SubmitChain
 from micefleet.run import Run
 from micefleet.settings import Cluster
 from micefleet.settings.environment import with_environment
 from micefleet.settings.job import Job
+from micefleet.tasks import Pending
 
-#: The message with which Prefect cancels the runs of a runner that is told to stop.
-SHUTDOWN = "Runner is shutting down."
 _CHAIN_RETRY_SECONDS = [1.0, 5.0]
 
 
@@ -61,8 +61,8 @@ def run_night(night: Night) -> None:
     retries = {"retries": job.retries.times, "retry_delay_seconds": job.retries.delay_seconds}
     try:
         if job.wait:
-            _task("wait-for-input")(_Step(night.wait_for_input))
-        _task("night", retry_condition_fn=_may_pass, **retries)(_Step(_attempt, night))
+            _task("wait-for-input")(_LocalCall(night.wait_for_input))
+        _task("night", retry_condition_fn=_may_pass, **retries)(_LocalCall(_attempt, night))
     except Exception as error:
         alert(*alerts.explain(error, [night.input, night.out.url]))
         raise
@@ -74,21 +74,21 @@ def run_night(night: Night) -> None:
 def _attempt(night: Night) -> None:
     """Each try connects afresh, since the fault before it may have been a lost scheduler."""
     with night.alone() as lease, connect(on_dask(night.job.cluster)) as workers:
-        _task("impute")(_Step(_impute, night, workers))
+        _task("impute")(_LocalCall(_impute, night, workers))
         if night.is_current():
             night.log(f"{night.out} is already published")
             return
         run, fitted = Run(night.out, workers.client), Run(night.fitted, workers.client)
-        _task("pool")(_Step(night.pool, run))
-        _task("report")(_Step(night.report, fitted))
+        _task("pool")(_LocalCall(night.pool, run))
+        _task("report")(_LocalCall(night.report, fitted))
         try:
-            _task("check")(_Step(night.judge, run, fitted))
+            _task("check")(_LocalCall(night.judge, run, fitted))
         finally:
             artifacts.show_results(night)
         if night.job.exports:
-            _task("export")(_Step(night.export, run))
+            _task("export")(_LocalCall(night.export, run))
         lease.check()
-        _task("publish")(_Step(night.publish, run))
+        _task("publish")(_LocalCall(night.publish, run))
 
 
 def on_dask(cluster: Cluster) -> Cluster:
@@ -107,23 +107,18 @@ def _impute(night: Night, workers: Workers) -> None:
 @contextmanager
 def _chain_tasks(workers: Workers) -> Iterator[SubmitChain]:
     """Closing this client cancels the chains that still wait. The pipeline stops those that run."""
-    address, security = workers.client.scheduler.address, workers.client.security
-    with PrefectDaskClient(address, security=security, set_as_default=False) as client:
+    with PrefectDaskClient(**connection_of(workers.client), set_as_default=False) as client:
 
-        def submit(work: ChainWork) -> PrefectDaskFuture[Any]:
+        def submit(work: ChainWork) -> Pending:
             name = f"chain-{work.chain}-to-sweep-{work.sweeps}"
             retries = {"retries": len(_CHAIN_RETRY_SECONDS), "retry_delay_seconds": _CHAIN_RETRY_SECONDS}
             task = _task("chain", task_run_name=name, retry_condition_fn=_storage_faltered, **retries)
-            key = f"chain-{uuid4().hex}"
-            future = client.submit(
-                task, parameters={"work": partial(work)}, key=key, pure=False, return_type="state"
-            )
-            return PrefectDaskFuture(future.task_run_id, future)
+            return submit_task(client, task, {"work": partial(work)}, f"chain-{uuid4().hex}")
 
         yield submit
 
 
-class _Step(partial[Any]):
+class _LocalCall(partial[Any]):
     """Prefect sends a task's parameters along with its subtasks. These hold connections, and stay here."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -162,7 +157,7 @@ def _date(job: Job, given: Any, scheduled: datetime.datetime | None = None) -> d
 
 def alert_interruption(job: Job, flow: Any, flow_run: Any, state: Any) -> None:
     date = _date(job, flow_run.parameters.get("date"), flow_run.expected_start_time)
-    if state.message == SHUTDOWN:
+    if cancelled_by_shutdown(state):
         kind, message = "run-cancelled", "The service was stopped; the run resumes when it starts again."
     elif state.is_crashed():
         kind, message = "run-crashed", f"The run's process was stopped or died; run {date} again to resume."

@@ -17,7 +17,8 @@ from prefect.schedules import Cron
 from prefect.states import Crashed, Scheduled
 
 from micefleet.errors import InputError
-from micefleet.orchestration.flow import SHUTDOWN, alert_interruption, job_flow
+from micefleet.orchestration.flow import alert_interruption, job_flow
+from micefleet.orchestration.prefect_internals import cancelled_by_shutdown, last_poll
 from micefleet.orchestration.server import prefect_server
 from micefleet.settings.job import Job
 
@@ -58,7 +59,7 @@ def _resume_interrupted(job: Job, deployment: UUID) -> None:
             ),
         ):
             if not run.state or not (
-                run.state.is_pending() or run.state.is_running() or run.state.message == SHUTDOWN
+                run.state.is_pending() or run.state.is_running() or cancelled_by_shutdown(run.state)
             ):
                 continue
             if run.run_count < _MOST_STARTS:
@@ -78,7 +79,7 @@ def _health_endpoint(address: tuple[str, int], runners: list[Runner]) -> Iterato
         timeout = 10
 
         def do_GET(self) -> None:
-            polled = runners[0].last_polled if runners else None
+            polled = last_poll(runners[0]) if runners else None
             healthy = polled is not None and datetime.now(UTC) - polled < _SILENCE
             self.send_response(404 if self.path != "/health" else 200 if healthy else 503)
             self.end_headers()

@@ -14,12 +14,11 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from prefect.client.orchestration import get_client
-from prefect.events.worker import EventsWorker
 from prefect.exceptions import PrefectHTTPStatusError
-from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
 from micefleet.errors import InputError, StoreError
+from micefleet.orchestration.prefect_internals import send_queued_logs_and_events, server_app
 from micefleet.settings.environment import with_environment
 from micefleet.settings.job import Job
 
@@ -51,8 +50,7 @@ def prefect_server(jobs: Sequence[Job], scheduling: bool = False) -> Iterator[No
         try:
             yield
         finally:
-            APILogWorker.drain_all(timeout=5)
-            EventsWorker.drain_all(timeout=5)
+            send_queued_logs_and_events(5)
 
 
 def _wait_for_api(seconds: float, process: subprocess.Popen[bytes] | None = None) -> None:
@@ -104,16 +102,13 @@ def _temporary_server(scheduling: bool) -> Iterator[tuple[subprocess.Popen[bytes
 
 def _serve(port: int, scheduling: bool) -> None:
     import uvicorn
-    from prefect.server.api.server import create_app
 
     def end_with_parent() -> None:
         sys.stdin.read()
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    uvicorn.run(
-        create_app(ephemeral=not scheduling, final=True), host="127.0.0.1", port=port, log_level="critical"
-    )
+    uvicorn.run(server_app(scheduling), host="127.0.0.1", port=port, log_level="critical")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,14 @@
 """Advance every chain, judge, and go round again."""
 
-import logging
-import queue
-import threading
-from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from importlib import import_module
 
 from micefleet.cluster import Workers
 from micefleet.cluster.chains import ChainWork
+from micefleet.cluster.dispatch import run_chains
 from micefleet.cluster.worker_cache import RunHandle
 from micefleet.diagnostics.convergence import AUTO_SWEEPS, Traces, Verdict, judge
-from micefleet.errors import StoreError
 from micefleet.locations import Location
 from micefleet.sampler.plan import Plan
 from micefleet.store.checkpoints import saved_sweeps
@@ -20,8 +16,6 @@ from micefleet.store.layout import RunSpec
 from micefleet.tasks import Pending, Progress
 
 SubmitChain = Callable[[ChainWork], Pending]
-_LOSSES_WITHOUT_PROGRESS = 6
-_LOG = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,46 +51,24 @@ class Fleet:
         self.progress("Imputing", sum(list(self._reached.values())), self.m * self._goal)
 
     def _advance(self) -> list[Traces]:
-        waiting, live = deque(range(self.m)), 0
+        def submit(chain: int) -> Pending:
+            return (self.submit or self.workers.submit)(
+                ChainWork(self.handle, chain, self._goal, self.origin)
+            )
+
+        def saved_sweep(chain: int) -> int | None:
+            return saved_sweeps(self.handle.store, chain).get(chain)
+
         done: dict[int, Traces] = {}
-        losses: Counter[tuple[int, int | None]] = Counter()
-        finished: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
-        alone = self.handle.footprint.small and self.workers.client is None
-
-        def await_result(chain: int, pending: Pending) -> None:
-            try:
-                finished.put((chain, pending.result(), None))
-            except BaseException as error:
-                finished.put((chain, None, error))
-
         self._on_sweep(0, 0)
-        while waiting or live:
-            while waiting and live < (1 if alone else self._live_limit()):
-                work = ChainWork(self.handle, waiting.popleft(), self._goal, self.origin)
-                pending, live = (self.submit or self.workers.submit)(work), live + 1
-                if alone:
-                    await_result(work.chain, pending)
-                else:
-                    threading.Thread(target=await_result, args=(work.chain, pending), daemon=True).start()
-            chain, result, error = finished.get()
-            live -= 1
-            if error is None:
-                done[chain] = result
-                self._on_sweep(chain, self._goal)
-                continue
-            if not self.workers.is_loss(error):
-                raise error
-            losses[stuck := (chain, saved_sweeps(self.handle.store, chain).get(chain))] += 1
-            if losses[stuck] >= _LOSSES_WITHOUT_PROGRESS:
-                raise StoreError(
-                    f"Chain {chain} lost its workers {losses[stuck]} times with no progress; "
-                    "give them more memory, then run again to resume."
-                ) from error
-            _LOG.warning("Chain %d lost a worker, and goes back to its last checkpoint.", chain)
-            waiting.appendleft(chain)
+        for chain, traces in run_chains(
+            self.workers, self.handle.footprint, range(self.m), submit, saved_sweep, self._load_zarr
+        ):
+            done[chain] = traces
+            self._on_sweep(chain, self._goal)
         return [done[chain] for chain in range(self.m)]
 
-    def _live_limit(self) -> int:
-        # Whole chains on Dask hold a thread each, so the cluster limits them, and new workers find work.
-        unlimited = self.workers.client is not None and self.handle.footprint.placement == "whole"
-        return min(self.m, 256) if unlimited else self.handle.footprint.live_chains
+    def _load_zarr(self) -> None:
+        """Writing will need it, and this thread has nothing else to do while the chains run."""
+        if not self.handle.store.memory:
+            import_module("micefleet.store.zarr_format")

@@ -117,19 +117,21 @@ def _check_stripe(
     return list(dict.fromkeys(problems))
 
 
-def _other_environment(record: Record) -> str:
-    """How the environments in which a chain ran differ from this one."""
+def _other_environment(record: Record, hosts: Sequence[dict[str, str]]) -> str:
+    """How the environments in which a chain ran differ from those of this process and its blocks' `hosts`."""
     # A method that rests on a library of its own notes the version in its draws.
     libraries: dict[str, str] = {}
     for draw in record["draws"].values():
         libraries |= draw["versions"]
-    here = numeric_environment() | {name: version(name) for name in libraries}
-    return ", ".join(
+    installed = {name: version(name) for name in libraries}
+    differences = (
         f"{key} was {value} and is now {here.get(key)}"
+        for here in (each | installed for each in (numeric_environment(), *hosts))
         for environment in (*record["environments"], libraries)
         for key, value in environment.items()
         if value != here.get(key)
     )
+    return ", ".join(dict.fromkeys(differences))
 
 
 def _replay(
@@ -138,7 +140,7 @@ def _replay(
     """The problems, or why the chain cannot be replayed."""
     checkpoint = Checkpoint(store, geometry, chain.number, sweeps)
     record = checkpoint.record()
-    if reason := _other_environment(record):
+    if reason := _other_environment(record, blocks.environments()):
         return [], reason
     while chain.sweeps < sweeps:
         chain.sweep()
@@ -184,10 +186,10 @@ def reconstruct(
 ) -> list[ReplayedRows]:
     """The rows that one update was fitted on, and those that it drew."""
     task = partial(_reconstruct, sweep, name, wanted)
-    ((found, checksums),) = revisit(run.store, run.spec, plan, workers, [chain], task)
+    ((found, checksums, hosts),) = revisit(run.store, run.spec, plan, workers, [chain], task)
     if checksums != read_audit(run.store, chain)["checksum"][: len(checksums)].tolist():
         record = Checkpoint(run.store, run.spec.geometry, chain, run.sweeps).record()
-        if reason := _other_environment(record):
+        if reason := _other_environment(record, hosts):
             raise StoreError(
                 f"Chain {chain} ran in another numeric environment ({reason}), so its draws cannot be "
                 "repeated here; use the environment in the manifest."
@@ -198,7 +200,7 @@ def reconstruct(
 
 def _reconstruct(
     sweep: int, name: str, wanted: range, chain: Chain, blocks: PlacedBlocks
-) -> tuple[list[ReplayedRows], list[int]]:
+) -> tuple[list[ReplayedRows], list[int], list[dict[str, str]]]:
     plan = chain.plan
     while chain.sweeps < sweep - 1:
         chain.sweep()
@@ -210,9 +212,8 @@ def _reconstruct(
     fill = Fill(name, chain.draws[name], 0, completed=plan.steps[name].fits_completed and sweep > 0)
     found = blocks.visit(partial(_rows, "fitted", fill, wanted))
     chain.flush()
-    return found + blocks.visit(partial(_rows, "drawn", fill, wanted)), chain.log.to_record()[
-        "checksum"
-    ].tolist()
+    found += blocks.visit(partial(_rows, "drawn", fill, wanted))
+    return found, chain.log.to_record()["checksum"].tolist(), [numeric_environment(), *blocks.environments()]
 
 
 def _rows(role: str, fill: Fill, wanted: range, shard: Shard) -> list[ReplayedRows]:

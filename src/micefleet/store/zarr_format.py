@@ -28,7 +28,7 @@ _settings_lock = threading.Lock()
 
 
 @lru_cache(maxsize=256)
-def _bare_metadata(dtype: str, compressed: bool, shape: tuple[tuple[str, int], ...], chunk: int) -> Any:
+def bare_metadata(dtype: str, compressed: bool, shape: tuple[tuple[str, int], ...], chunk: int) -> Any:
     """Cached, because a wide table has thousands of arrays that differ only in their attributes."""
     return zarr.create_array(
         MemoryStore(),
@@ -49,7 +49,7 @@ def _store_of(objects: Mapping[str, Any]) -> MemoryStore:
 
 
 def _one_chunk(array: "Array", store: MemoryStore) -> Any:
-    metadata = _bare_metadata(array.dtype, array.compressed, (("entry", array.chunk),), array.chunk)
+    metadata = bare_metadata(array.dtype, array.compressed, (("entry", array.chunk),), array.chunk)
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(store), {"write_empty_chunks": True}))
 
 
@@ -96,7 +96,7 @@ def documents(groups: Mapping[str, Mapping[str, Any]], arrays: Iterable["Array"]
         for path, attributes in groups.items():
             describe(path, type(group)(attributes=dict(attributes)))
         for array in arrays:
-            bare = _bare_metadata(array.dtype, array.compressed, tuple(array.shape.items()), array.chunk)
+            bare = bare_metadata(array.dtype, array.compressed, tuple(array.shape.items()), array.chunk)
             describe(array.path, bare.update_attributes(dict(array.attributes)))
         for path, member in zarr.consolidate_metadata(store, zarr_format=3).groups():
             describe(path, member.metadata)
