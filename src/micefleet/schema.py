@@ -4,9 +4,10 @@
 *Working* values are float64, NaN in gaps: level codes, numbers less `origin`, and times in seconds.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 Kind = Literal["continuous", "count", "binary", "ordinal", "nominal", "datetime", "id"]
 Label = bool | int | float | str
 CATEGORICAL_KINDS = ("binary", "ordinal", "nominal")
+#: For each column whose cells are read from text or have gap codes, how to read them. Plain JSON.
+Spellings = Mapping[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -94,12 +97,28 @@ class Column:
         )
 
 
+class Original(TypedDict, total=False):
+    """What `tables` needs to read the input again, and to give back its dtypes, labels and index."""
+
+    #: Arrow schemas in base64, index levels included: of the rows as read, and of completed tables.
+    layout: str
+    types: str
+    spellings: Spellings
+    #: Columns that can have gaps in a completed table.
+    gappy: list[str]
+    #: The start, step and name of an index that is a range.
+    range: list[Any]
+    #: Of a pandas or Dask DataFrame: each column's dtype under "forms", and its "columns" and "index".
+    frame: dict[str, Any]
+    #: Of Parquet or Arrow that pandas wrote: its note of dtypes and index.
+    pandas_metadata: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Schema:
     columns: tuple[Column, ...]
     rows: int
-    #: What `tables` needs to give back the input's own dtypes, labels and index. Plain JSON.
-    original: dict[str, Any] = field(default_factory=dict)
+    original: Original = field(default_factory=lambda: Original())
     #: What reading found or did to the table as a whole.
     notes: tuple[Note, ...] = ()
 

@@ -12,9 +12,12 @@ from distributed import Client
 from pandas.testing import assert_frame_equal
 
 import micefleet
+from micefleet import tables
 from micefleet.demo import PAIN_LEVELS, clinic_table
 from micefleet.locations import Location
-from micefleet.tables import files
+from micefleet.settings import Settings
+from micefleet.tables import exports, files
+from micefleet.tables.cache import CACHE
 from tests.services import dask_cluster, s3_server
 
 TABLE = clinic_table(600).astype(dict.fromkeys(["clinic", "smoker", "pain"], object)).infer_objects()
@@ -104,3 +107,31 @@ def test_workers_that_share_no_disk_read_every_kind_of_input(lake, expected):
         run = micefleet.open("s3://lake/run0", client)
         run.export("s3://lake/export", format="csv")
     assert len(Location.parse("s3://lake/export").entries()) == 2
+
+
+@pytest.mark.parametrize("whole_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_an_object_that_is_replaced_between_passes_is_refused(lake, monkeypatch, suffix, whole_bytes):
+    def put(cells):
+        content = getattr(pd.DataFrame({"x": cells}), f"to_{suffix}")(index=False)
+        Location.parse("s3://lake").put(f"moving.{suffix}", content.encode() if suffix == "csv" else content)
+
+    monkeypatch.setattr(files, "_FETCH_WHOLE_BYTES", whole_bytes)
+    put([1.5, 2.5])
+    source = tables.open_source(f"s3://lake/moving.{suffix}", Settings(), map)
+    schema = tables.profile(source, Settings(), map)
+    put([3.5, 4.5])
+    CACHE.clear()
+    with pytest.raises(micefleet.InputError, match="changed or vanished"):
+        tables.read_stripe(source.part(0, 2), schema, Settings())
+
+
+def test_a_failed_export_to_s3_is_blocked_and_can_be_tried_again(lake, monkeypatch):
+    run, folder = micefleet.impute(TABLE, **SETTINGS), Location.parse("s3://lake/retried")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(exports, "to_arrow", lambda *_: 1 / 0)
+        run.export(folder.url)
+    assert [entry.key for entry in folder.entries()] == [
+        f"imputation={number}/part-unfinished.parquet" for number in (0, 1)
+    ]
+    assert run.export(folder.url) == [entry.key for entry in folder.entries()]

@@ -1,5 +1,6 @@
 """Settings that settle what an input file leaves ambiguous."""
 
+import codecs
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -15,7 +16,7 @@ class Reading(StrictModel):
     format: Format | None = None
     """The format of the files. By default their names tell."""
     encoding: str = "utf-8"
-    """The encoding of a CSV file, such as cp1252 or utf-16."""
+    """The encoding of a CSV, Stata, SPSS or SAS file, such as cp1252 or utf-16."""
     separator: Annotated[str, Field(pattern=r"^[\t -!#-~]$")] | None = None
     """The character between the cells of a CSV file. Detected by default."""
     header_row: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -32,6 +33,11 @@ class Reading(StrictModel):
     """Values that stand for a gap in every column of a CSV file or workbook."""
     real_levels: tuple[str, ...] = ()
     """Text that looks like a gap but is a level in text columns, such as NA for Namibia."""
+
+    @property
+    def codec(self) -> str:
+        """The encoding under its standard name."""
+        return codecs.lookup(self.encoding).name.removesuffix("-sig")
 
     @field_validator("encoding")
     @classmethod

@@ -4,10 +4,10 @@
 `to_arrow`, `to_pandas` and `export` are the way back.
 """
 
-from micefleet.tables.exporting import export
-from micefleet.tables.opening import open_source
-from micefleet.tables.profiling import conform, profile
-from micefleet.tables.restoring import to_arrow, to_pandas
+from micefleet.tables.exports import export
+from micefleet.tables.outputs import to_arrow, to_pandas
+from micefleet.tables.profiles import conform, profile
+from micefleet.tables.readers import open_source
 from micefleet.tables.source import Part, Source
 from micefleet.tables.stripes import read_stripe
 

@@ -2,14 +2,18 @@
 
 import glob
 import io
+import lzma
 import os
 import re
+import socket
 import time
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 import obstore
@@ -43,6 +47,8 @@ class File:
     version: str
     #: Keeps one reading's cached pieces from serving the next, since a coarse clock can hide a change.
     listing: int = field(default_factory=time.monotonic_ns)
+    #: The machine that listed the file.
+    host: str = field(default_factory=socket.gethostname)
 
     def __str__(self) -> str:
         return f"{self.folder.url.rstrip('/')}/{self.key}"
@@ -72,21 +78,59 @@ class File:
             except OSError as error:
                 raise InputError(f"Cannot open {self}: {os.strerror(error.errno or 0)}.") from None
         if self.size <= _FETCH_WHOLE_BYTES:
-            return pa.BufferReader(self.folder.get(self.key))
+            return pa.BufferReader(self.fetch(0, self.size))
         return pa.PythonFile(_RemoteFile(self), "r")
 
+    def unpacked(self) -> Any:
+        """A stream of the content, without its compression."""
+        if self.compression == "zip":
+            archive = zipfile.ZipFile(self.open())
+            members = [n for n in archive.namelist() if not n.startswith("__MACOSX") and n[-1] != "/"]
+            if len(members) != 1:
+                raise InputError(f"{self} holds {len(members)} files rather than one; unpack it.")
+            return archive.open(members[0])
+        if self.compression == "xz":
+            return lzma.LZMAFile(self.open())
+        return pa.CompressedInputStream(self.open(), self.compression) if self.compression else self.open()
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """Bytes of an object, from the version that was listed."""
+        with self.folder._reaching(self.key) as (store, path):
+            reply = obstore.get(store, path, options={"range": (start, stop)})
+            found, content = _object_entry(self.key, reply.meta), bytes(reply.bytes())
+        self._require_same(found)
+        return content
+
+    def _require_same(self, found: Entry | None) -> None:
+        def telling(version: str) -> str:
+            if not self.folder.is_local:
+                # Azure quotes an ETag in a reply, and not in a listing.
+                return version.strip('"')
+            # Each machine's mount can number the inodes in its own way.
+            return version if self.host == socket.gethostname() else version.rpartition("-")[0]
+
+        if not found or (found.size, telling(found.version)) != (self.size, telling(self.version)):
+            raise InputError(
+                f"{self} changed or vanished while the table was being read; run again once it is written."
+            ) from None
+
     @contextmanager
-    def read_as(self, format_name: str, *errors: type[Exception]) -> Iterator[None]:
-        """Turn a reader's complaints into a sentence that names the file."""
+    def read_as(
+        self, format_name: str, *errors: type[Exception], remedy: str = "repair it or set read.format"
+    ) -> Iterator[None]:
+        """Surrounds every read: refuses a file that has changed, and words a reader's complaints."""
+        damage = pa.ArrowInvalid, pa.ArrowNotImplementedError, lzma.LZMAError, zipfile.BadZipFile
         try:
             yield
-        except InputError:
-            raise
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, EOFError, *errors) as error:
+        except (InputError, OSError, EOFError, *damage, *errors) as error:
+            self._require_same(_entry(self.folder, self.key))
+            if isinstance(error, InputError):
+                raise
             cause = str(error).partition("\n")[0][:200].rstrip(".")
-            raise InputError(
-                f"Cannot read {self} as {format_name} ({cause}); repair it or set read.format."
-            ) from None
+            raise InputError(f"Cannot read {self} as {format_name} ({cause}); {remedy}.") from None
+        if self.folder.is_local:
+            # After the read, so that a file that is written over in place is noticed too.
+            self._require_same(_entry(self.folder, self.key))
 
 
 class _RemoteFile(io.RawIOBase):
@@ -106,11 +150,7 @@ class _RemoteFile(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         start = self._position
         self._position = self._file.size if size < 0 else min(start + size, self._file.size)
-        return (
-            bytes(self._file.folder.get(self._file.key, start, self._position))
-            if self._position > start
-            else b""
-        )
+        return self._file.fetch(start, self._position) if self._position > start else b""
 
 
 def find_files(path: str | os.PathLike[str]) -> list[File]:
@@ -162,6 +202,10 @@ def _entry(folder: Location, key: str) -> Entry | None:
             found = obstore.head(store, path_in_store)
     except FileNotFoundError:
         return None
+    return _object_entry(key, found)
+
+
+def _object_entry(key: str, found: Any) -> Entry:
     return Entry(key, found["size"], found["e_tag"] or str(found["last_modified"]))
 
 

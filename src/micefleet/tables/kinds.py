@@ -241,7 +241,9 @@ def _from_numbers(blank: Column, plain: pa.DataType, tally: Tally, options: Colu
         return replace(column, kind="datetime")
     if options.kind == "datetime":
         raise _unsuited(blank.name, "datetime", plain, "continuous")
-    counts = tally.step == 1 and tally.low >= 0
+    if dtype.kind == "f" and is_whole_by_chance(options, tally.observed, blank.missing):
+        column = replace(column, step=0)
+    counts = column.step == 1 and tally.low >= 0
     if options.kind == "count" and not counts:
         raise InputError(
             f"Column {blank.name!r} is no count: it has negative or fractional values; use continuous."
@@ -257,6 +259,11 @@ def _from_numbers(blank: Column, plain: pa.DataType, tally: Tally, options: Colu
         if len(levels) == 2 and (levels == [0, 1] or tally.observed >= 10):
             return with_levels(blank, "binary", levels)
     return replace(column, kind=options.kind or ("count" if counts else "continuous"))
+
+
+def is_whole_by_chance(options: ColumnSettings, observed: int, missing: int) -> bool:
+    """Whether a derived column has too few values to show that what its formula gives should be rounded."""
+    return bool(options.derive) and options.kind != "count" and observed < max(30, missing)
 
 
 def _may_be_levels(options: ColumnSettings) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from micefleet.schema import Spellings
 from micefleet.tables import arrays
 from micefleet.tables.cache import BUDGET_BYTES, CACHE
 from micefleet.tables.files import File, partition_types, with_partition
-from micefleet.tables.source import Piece, Source, Spellings, check_names, common_layout
+from micefleet.tables.source import Piece, Source, check_names, common_layout
 from micefleet.tasks import Mapper
 
 _FILES_PER_TASK = 64
@@ -81,6 +82,17 @@ def _reader(file: File) -> pq.ParquetFile:
     return _open(file.open(), metadata=footer, pre_buffer=not file.folder.is_local)
 
 
+def _description(file: File) -> tuple[pq.FileMetaData, pa.Schema]:
+    with file.read_as("Parquet"):
+        reader = _reader(file)
+        return reader.metadata, reader.schema_arrow
+
+
+def _has_rows(footer: pq.FileMetaData) -> bool:
+    """By the row groups, since some writers leave the file's own count at 0."""
+    return any(footer.row_group(number).num_rows for number in range(footer.num_row_groups))
+
+
 def open_parquet(name: str, files: list[File], mapper: Mapper) -> Source:
     batches = [files[first : first + _FILES_PER_TASK] for first in range(0, len(files), _FILES_PER_TASK)]
     pieces: list[ParquetPiece] = []
@@ -143,10 +155,8 @@ def _survey(files: list[File]) -> tuple[list[ParquetPiece], list[pa.Schema], int
     schemas: list[pa.Schema] = []
     total = 0
     for file in files:
-        with file.read_as("Parquet"):
-            reader = _reader(file)
-            footer, schema = reader.metadata, reader.schema_arrow
-        if footer.num_rows and schema not in schemas:
+        footer, schema = _description(file)
+        if _has_rows(footer) and schema not in schemas:
             check_names(schema.names, str(file))
             schemas.append(schema)
         held = _SMALL_PIECE_BYTES
@@ -171,8 +181,7 @@ def _observed_schemas(files: list[File]) -> list[pa.Schema]:
     """Distinct schemas, with no type for a column that is all null, since its writer had to guess one."""
     schemas: list[pa.Schema] = []
     for file in files:
-        reader = _reader(file)
-        footer, schema = reader.metadata, reader.schema_arrow
+        footer, schema = _description(file)
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         for leaf in range(footer.num_columns):
             counts = [group.column(leaf).statistics for group in groups]
@@ -180,6 +189,6 @@ def _observed_schemas(files: list[File]) -> list[pa.Schema]:
             position = schema.get_field_index(footer.schema.column(leaf).path)
             if empty and position >= 0:
                 schema = schema.set(position, schema[position].with_type(pa.null()))
-        if footer.num_rows and schema not in schemas:
+        if _has_rows(footer) and schema not in schemas:
             schemas.append(schema)
     return schemas

@@ -1,7 +1,7 @@
 """A table of any origin as a sequence of pieces, and ranges of its rows that can travel to workers."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from micefleet.errors import InputError
 from micefleet.limits import MAX_COLUMNS
+from micefleet.schema import Original, Spellings
 from micefleet.settings import Settings
 from micefleet.tables import arrays
 
-#: For each column of a text file, how to read its cells. Plain JSON.
-Spellings = Mapping[str, dict[str, Any]]
 _CELLS_PER_PART = 4_000_000
 
 
@@ -115,7 +114,7 @@ class Source:
     #: Which columns of `layout` are levels of the index.
     index: list[str] = field(default_factory=list)
     #: What else it takes to give the input back. Goes into `Schema.original`.
-    original: dict[str, Any] = field(default_factory=dict)
+    original: Original = field(default_factory=lambda: Original())
     #: Columns whose dictionaries are in an order that someone chose.
     chosen_orders: set[str] = field(default_factory=set)
     stamp: str | None = None

@@ -130,3 +130,11 @@ def test_settings_that_do_not_fit_are_refused(columns, message):
 def test_levels_past_the_limit_are_refused():
     with pytest.raises(InputError, match="limit of 100,000"):
         schema_of(pd.DataFrame({"x": np.arange(MAX_LEVELS + 1)}), columns={"x": {"kind": "nominal"}})
+
+
+@pytest.mark.parametrize(
+    ("observed", "kind", "step"), [(3, None, 0), (60, None, 0), (3, "count", 1), (150, None, 1)]
+)
+def test_a_few_whole_values_do_not_round_a_derived_column(observed, kind, step):
+    frame = pd.DataFrame({"x": np.arange(200) * 2, "half": np.where(np.arange(200) < observed, 4.0, np.nan)})
+    assert schema_of(frame, columns={"half": {"derive": "x / 2", "kind": kind}})["half"].step == step

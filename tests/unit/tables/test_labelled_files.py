@@ -46,3 +46,26 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, suffix):
     (path := tmp_path / f"t.{suffix}").write_text("something else entirely")
     with pytest.raises(InputError, match=path.name):
         back(path)
+
+
+def test_the_encoding_overrules_the_one_that_a_file_declares(tmp_path):
+    pyreadstat.write_sav(pd.DataFrame({"t": ["cafQ x", "b", "b"]}), str(path := tmp_path / "t.sav"))
+    path.write_bytes(path.read_bytes().replace(b"cafQ", b"caf\xe9"))
+    assert back(path, read={"encoding": "latin-1"}).t[0] == "café x"
+    with pytest.raises(InputError, match=r"read\.encoding"):
+        back(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "shown"),
+    [
+        ("t.sav", pyreadstat.write_sav, "DATE11"),
+        ("t.sav", pyreadstat.write_sav, "DATETIME20"),
+        ("t.dta", pyreadstat.write_dta, "%td"),
+    ],
+)
+def test_a_date_beyond_the_calendar_is_refused_with_its_column(tmp_path, name, write, shown):
+    frame = pd.DataFrame({"a": 1.0, "b": 2.0, "day": [100, 3e11], "c": 3.0, "d": 4.0})
+    write(frame, str(tmp_path / name), variable_format={"day": shown})
+    with pytest.raises(InputError, match=f"'day' of .*{name} has a date"):
+        back(tmp_path / name)

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from micefleet.schema import Spellings
 from micefleet.tables import arrays
-from micefleet.tables.source import Spellings
 from micefleet.tables.text.dates import parse_dates
 
 #: What programs write for a gap. These are gaps in text columns too.

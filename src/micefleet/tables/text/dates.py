@@ -28,8 +28,9 @@ _CLEAR = (
 )
 _DAY_FIRST = r"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/](?P<year>\d{4})"
 _MONTH_FIRST = r"(?P<month>\d\d?)[-/](?P<day>\d\d?)[-/](?P<year>\d{4})"
+_DAY, _MONTH = r"(0[1-9]|[12]\d|3[01])[-.]", "(0[1-9]|1[0-2])[-.]"
 #: Dates whose century is unknown.
-SHORT_YEAR = r"(?i)^(\d\d?/\d\d?/|\d\d[-.]\d\d[-.]|\d\d?[- ][a-z]{3}[- ])\d\d( |$)"
+SHORT_YEAR = rf"(?i)^(\d\d?/\d\d?/|\d\d[-.]{_MONTH}|{_MONTH}{_DAY}|\d\d?[- ][a-z]{{3}}[- ])\d\d( |$)"
 
 
 @dataclass

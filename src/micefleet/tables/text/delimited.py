@@ -3,9 +3,7 @@
 import codecs
 import csv
 import io
-import lzma
 import re
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -18,10 +16,11 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from micefleet.errors import InputError
+from micefleet.schema import Spellings
 from micefleet.settings.read_options import Reading
 from micefleet.tables.cache import CACHE
 from micefleet.tables.files import File, with_partition
-from micefleet.tables.source import Piece, Spellings
+from micefleet.tables.source import Piece
 from micefleet.tables.text import cells
 from micefleet.tables.text.dialect import Dialect, find_dialect
 from micefleet.tables.text.quotes import check_quotes, last_row_end, may_hide_rows
@@ -158,7 +157,7 @@ def _unspaced(content: bytes, separator: str) -> bytes:
 
 @contextmanager
 def _reading(file: File, encoding: str) -> Iterator[None]:
-    with file.read_as("CSV", lzma.LZMAError, zipfile.BadZipFile, csv.Error):
+    with file.read_as("CSV", csv.Error):
         try:
             yield
         except UnicodeError:
@@ -169,17 +168,7 @@ def _reading(file: File, encoding: str) -> Iterator[None]:
 
 def _stream(file: File, encoding: str) -> Any:
     """The file's text, as UTF-8."""
-    stream: Any = file.open()
-    if file.compression == "zip":
-        archive = zipfile.ZipFile(stream)
-        members = [name for name in archive.namelist() if not name.startswith("__MACOSX") and name[-1] != "/"]
-        if len(members) != 1:
-            raise InputError(f"{file} holds {len(members)} files rather than one; unpack it.")
-        stream = archive.open(members[0])
-    elif file.compression == "xz":
-        stream = lzma.LZMAFile(stream)  # noqa: SIM115
-    elif file.compression:
-        stream = pa.CompressedInputStream(stream, file.compression)
+    stream = file.unpacked()
     if encoding == "utf-8":
         return stream
     return pa.transcoding_input_stream(pa.input_stream(stream), encoding, "utf-8")

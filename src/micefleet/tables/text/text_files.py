@@ -1,4 +1,4 @@
-"""CSV files and workbooks as a source, after one pass that counts rows and gathers evidence."""
+"""CSV files and workbooks as a source, after one pass that counts rows and gathers census."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,14 @@ from micefleet.tables import arrays
 from micefleet.tables.files import File
 from micefleet.tables.source import HeldPiece, Piece, Source
 from micefleet.tables.text import cells
+from micefleet.tables.text.census import Census, gather
+from micefleet.tables.text.conventions import is_coded, spell
 from micefleet.tables.text.delimited import CsvPiece, cut_files
-from micefleet.tables.text.evidence import Evidence, gather
 from micefleet.tables.text.header import UNNAMED
-from micefleet.tables.text.spelling import is_coded, spell
 from micefleet.tables.text.workbooks import read_sheet
 from micefleet.tasks import Mapper
 
-Surveyed = tuple[Sequence[Piece], dict[str, Evidence]]
+Surveyed = tuple[Sequence[Piece], dict[str, Census]]
 _FILES_PER_TASK = 64
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -36,22 +36,22 @@ def open_text(name: str, files: list[File], format_name: str, settings: Settings
         filled = [replace(piece, coded=coded) for found in cut for piece in found if piece.size]
         surveyed = mapper(partial(_survey_csv, settings), _tasks(filled))
     pieces: list[Piece] = []
-    evidence: dict[str, Evidence] = defaultdict(Evidence)
+    census: dict[str, Census] = defaultdict(Census)
     rows = 0
     for counted, found in surveyed:
         for column, seen in found.items():
-            evidence[column].add(seen, rows)
+            census[column].add(seen, rows)
         pieces += counted
         rows += sum(piece.rows for piece in counted)
     names = [
         column
-        for column, seen in evidence.items()
+        for column, seen in census.items()
         if not column.startswith(UNNAMED) or seen.first.keys() - {"empty"}
     ]
     source = Source(name, pieces, pa.schema([(column, pa.string()) for column in names]))
-    source.spell = partial(spell, dict(evidence))
+    source.spell = partial(spell, dict(census))
     if rows and names:
-        _refuse_totals(name, evidence[names[0]])
+        _refuse_totals(name, census[names[0]])
     return source
 
 
@@ -74,7 +74,7 @@ def _survey_sheet(file: File, settings: Settings, coded: frozenset[str]) -> Surv
     return [HeldPiece(table, file.key)], gather(cells.settle(table, coded), settings)
 
 
-def _refuse_totals(name: str, first_column: Evidence) -> None:
+def _refuse_totals(name: str, first_column: Census) -> None:
     label = first_column.last
     if label.lower().rstrip(":") in _TOTALS and (first_column.words or Counter())[label] <= 1:
         raise InputError(f"The last row of {name} is labelled {label!r}, like a row of totals; delete it.")

@@ -1,4 +1,4 @@
-"""Deciding from the evidence of all rows how each text column is read, or that the file does not say."""
+"""Deciding from the census of all rows how each text column is read, or that the file does not say."""
 
 import re
 import unicodedata
@@ -9,24 +9,22 @@ from typing import Any
 import pyarrow as pa
 
 from micefleet.errors import InputError
-from micefleet.schema import CATEGORICAL_KINDS
+from micefleet.schema import CATEGORICAL_KINDS, Spellings
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables.kinds import is_free_text, is_identifier, stray_word
-from micefleet.tables.source import Source, Spellings
+from micefleet.tables.source import Source
 from micefleet.tables.text.cells import MACHINE_MARKS, NA_MARKS, TYPES
+from micefleet.tables.text.census import FEW, Census, gap_codes
 from micefleet.tables.text.delimited import CsvPiece
-from micefleet.tables.text.evidence import FEW, Evidence, gap_codes
 
 Spelling = dict[str, Any]
 
 
 def spell(
-    evidence: dict[str, Evidence], source: Source, settings: Settings, trained: Spellings
+    census: dict[str, Census], source: Source, settings: Settings, trained: Spellings
 ) -> tuple[pa.Schema, Spellings]:
     measured = [
-        each
-        for each in evidence.values()
-        if each.counts["number"] + each.counts["date"] > each.counts["word"]
+        each for each in census.values() if each.counts["number"] + each.counts["date"] > each.counts["word"]
     ]
     dialects = [piece.dialect for piece in source.pieces if isinstance(piece, CsvPiece)]
     judge = _Judge(
@@ -34,12 +32,12 @@ def spell(
         settings,
         habits=sum((each.counts for each in measured), Counter()),
         marks={mark for each in measured for mark in each.marks},
-        has_empty_cells=any(each.counts["empty"] for each in evidence.values()),
+        has_empty_cells=any(each.counts["empty"] for each in census.values()),
         semicolons=any(dialect.separator == ";" for dialect in dialects),
         quotes_text=any(dialect.bare_na for dialect in dialects),
     )
     spellings = {
-        name: judge.column(name, evidence[name], trained.get(name, {})) for name in source.layout.names
+        name: judge.column(name, census[name], trained.get(name, {})) for name in source.layout.names
     }
     return pa.schema([(name, TYPES[spelling["type"]]) for name, spelling in spellings.items()]), spellings
 
@@ -55,7 +53,7 @@ class _Judge:
     semicolons: bool
     quotes_text: bool
 
-    def column(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
+    def column(self, name: str, seen: Census, trained: Spelling) -> Spelling:
         options, counts = self.settings.column(name), seen.counts
         gaps = gap_codes(name, self.settings)
         typed = counts["number"] + counts["date"]
@@ -79,14 +77,15 @@ class _Judge:
             return self._text(name, seen, gaps, trained)
         return {**self._numbers(name, seen, trained), "gaps": gaps}
 
-    def _cite(self, seen: Evidence, cell_class: str) -> str:
+    def _cite(self, seen: Census, cell_class: str) -> str:
         row, text = seen.first[cell_class]
         return f"{text[:80]!r} in {self.source.locate(row)}"
 
-    def _refuse_strays(self, name: str, seen: Evidence, options: ColumnSettings) -> None:
+    def _refuse_strays(self, name: str, seen: Census, options: ColumnSettings) -> None:
         counts = seen.counts
         kinds_of_words = FEW + 1 if seen.words is None else len(seen.words)
-        if 2 * counts["short_year"] > counts["word"] and counts["short_year"] > counts["number"]:
+        # Some clock times, such as 10.05.30, look like dates too.
+        if counts["short_year"] > 0.9 * counts["word"] and counts["short_year"] > counts["number"]:
             raise InputError(
                 f"Column {name!r} has dates with no century, such as {self._cite(seen, 'short_year')}; "
                 "set read.date_format, for example to %d/%m/%y."
@@ -112,7 +111,7 @@ class _Judge:
         raise stray_word(name, word, self.source.locate(row), f"{usual}s")
 
     def _settle(
-        self, name: str, seen: Evidence, one: str, other: str, given: bool | None, remedy: str
+        self, name: str, seen: Census, one: str, other: str, given: bool | None, remedy: str
     ) -> bool | None:
         """Whether the column follows the convention `one` rather than `other`; None if nothing tells."""
         if seen.counts[one] and seen.counts[other]:
@@ -129,7 +128,7 @@ class _Judge:
                 given = bool(counts[one])
         return given
 
-    def _numbers(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
+    def _numbers(self, name: str, seen: Census, trained: Spelling) -> Spelling:
         counts, given = seen.counts, self.settings.read.decimal
         point = self._settle(
             name, seen, "point", "comma", None if given is None else given == ".", "read.decimal"
@@ -149,7 +148,7 @@ class _Judge:
         kind = "fraction" if fractional else "unsigned" if counts["unsigned"] else "integer"
         return {"type": kind, "decimal": "," if point is False else ".", "settled": point is not None}
 
-    def _dates(self, name: str, seen: Evidence, trained: Spelling) -> Spelling:
+    def _dates(self, name: str, seen: Census, trained: Spelling) -> Spelling:
         reading = self.settings.read
         day_first = self._settle(name, seen, "day_first", "month_first", reading.day_first, "read.day_first")
         if day_first is None and trained.get("settled"):
@@ -172,7 +171,7 @@ class _Judge:
             "settled": day_first is not None,
         }
 
-    def _text(self, name: str, seen: Evidence, gaps: list[str], trained: Spelling) -> Spelling:
+    def _text(self, name: str, seen: Census, gaps: list[str], trained: Spelling) -> Spelling:
         options = self.settings.column(name)
         merged = [old for olds in options.merge.values() for old in olds]
         declared = [str(label) for label in (*(options.levels or ()), *merged)]
@@ -196,9 +195,7 @@ class _Judge:
             "labels": labels,
         }
 
-    def _is_gap(
-        self, name: str, mark: str, seen: Evidence, options: ColumnSettings, trained: Spelling
-    ) -> bool:
+    def _is_gap(self, name: str, mark: str, seen: Census, options: ColumnSettings, trained: Spelling) -> bool:
         if mark in trained.get("levels", ()):
             return False
         if mark in MACHINE_MARKS or mark in trained.get("gaps", ()):
@@ -238,7 +235,7 @@ def is_coded(options: ColumnSettings) -> bool:
     return options.kind in ("id", "nominal", "binary") and not options.levels
 
 
-def _is_declared_text(options: ColumnSettings, seen: Evidence) -> bool:
+def _is_declared_text(options: ColumnSettings, seen: Census) -> bool:
     """Identifiers keep their spelling unless they are plain integers, and so do levels declared as text."""
     if options.kind == "id":
         others = (

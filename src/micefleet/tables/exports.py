@@ -14,10 +14,14 @@ from micefleet.errors import InputError
 from micefleet.locations import Location
 from micefleet.schema import Schema, Stripe
 from micefleet.tables import arrays
-from micefleet.tables.restoring import to_arrow
+from micefleet.tables.outputs import to_arrow
 from micefleet.tasks import Mapper
 
-_OWN_KEY = re.compile(r"imputation_*=\d+/part-\d{5,}\.(parquet|csv)")
+_OWN_KEY = re.compile(r"imputation_*=\d+/part-(\d{5,}|unfinished)\.(parquet|csv|csv\.gz)")
+#: Object stores cannot rename a folder, and readers heed no _SUCCESS. So until every part is written, each
+#: folder holds a file that makes a reader fail. Spark takes any bytes as CSV, but not as gzip.
+_BLOCKERS = {"parquet": ("parquet",), "csv": ("csv", "csv.gz")}
+_BLOCKER_CONTENT = b'\xff\xfe\xff This export is unfinished. Run it again.\n\xff,"\xff\n'
 #: Signed numbers are left alone: a spreadsheet does not run them.
 _FORMULA, _NUMBER = r"^(\s*[=+\-@]|[\t\r])", r"^[+-]?[\d.]+([eE][+-]?\d+)?$"
 
@@ -35,20 +39,30 @@ def export(
     """Write `read(imputation, stripe)` for every pair, and return the keys of the files."""
     if format not in ("parquet", "csv"):
         raise InputError(f"Cannot export as {format!r}; choose parquet or csv.")
-    _clear(destination, overwrite)
+    earlier = _earlier_keys(destination, overwrite)
     taken = {column.name.casefold() for column in schema.columns}
     folder = next(name for n in range(len(taken) + 1) if (name := "imputation" + "_" * n) not in taken)
+    folders = {(f"{folder}={number}", format) for number in range(m)}
+    folders |= {(key.partition("/")[0], key.split(".")[1]) for key in earlier}
+    blockers = sorted(f"{name}/part-unfinished.{end}" for name, kind in folders for end in _BLOCKERS[kind])
+    for key in blockers:
+        destination.put(key, _BLOCKER_CONTENT)
+    destination.delete(sorted(set(earlier) - set(blockers)))
+    destination.drop_partial_writes([name for name, _ in folders])
     write = partial(_write, schema, read, destination, folder, format)
-    return list(mapper(write, product(range(m), range(stripe_count))))
+    keys = list(mapper(write, product(range(m), range(stripe_count))))
+    destination.delete(blockers)
+    return keys
 
 
-def _clear(destination: Location, overwrite: bool) -> None:
+def _earlier_keys(destination: Location, overwrite: bool) -> list[str]:
+    """The files of an earlier export, if it may be replaced."""
     keys = [entry.key for entry in destination.entries() if not entry.key.rpartition("/")[2].startswith(".")]
     if foreign := [key for key in keys if not _OWN_KEY.fullmatch(key)]:
         raise InputError(f"{destination} holds other files, such as {foreign[0]}; export to an empty folder.")
-    if keys and not overwrite:
+    if keys and not overwrite and not any("/part-unfinished." in key for key in keys):
         raise InputError(f"{destination} already holds an export; choose another folder, or overwrite it.")
-    destination.delete(keys)
+    return keys
 
 
 def _write(

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +10,11 @@ from pyarrow import types
 
 from micefleet.errors import InputError, suggestion
 from micefleet.notes import Note
-from micefleet.schema import Column, Schema
+from micefleet.schema import Column, Original, Schema, Spellings
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables import arrays, kinds, values
 from micefleet.tables.parquet import without_dtypes
-from micefleet.tables.source import Part, Source, Spellings
+from micefleet.tables.source import Part, Source
 from micefleet.tables.tally import Tally, tally_column
 from micefleet.tasks import Mapper
 
@@ -181,7 +180,7 @@ def _schema(
             relabelled.append(name)
         if column.missing and (not column.modelled or options.only_where or options.derive):
             gappy.append(name)
-    original: dict[str, Any] = {
+    original: Original = {
         **source.original,
         "layout": arrays.schema_to_text(layout),
         "types": arrays.schema_to_text(pa.schema(returned.items())),

@@ -2,7 +2,9 @@ import csv
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow.dataset import dataset
 
 from micefleet import InputError, tables
 from micefleet.locations import Location
@@ -68,3 +70,27 @@ def test_nothing_is_overwritten_or_mixed_silently(tmp_path):
     with pytest.raises(InputError, match=r"notes\.txt"):
         export(frame, tmp_path, overwrite=True)
     assert len(list(tmp_path.rglob("*"))) == 3
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv"])
+@pytest.mark.parametrize("earlier", [None, "parquet", "csv"])
+def test_a_failed_export_cannot_be_read_and_can_be_tried_again(tmp_path, format, earlier):
+    frame = pd.DataFrame({"x": [1.5, 2, 3]})
+    schema, stripes = read(frame, stripe_rows=2)
+    if earlier:
+        export(frame * 2, tmp_path, earlier, m=5)
+
+    def failing(imputation, stripe):
+        if (imputation, stripe) == (1, 1):
+            raise OSError("The store is gone.")
+        return stripes[stripe]
+
+    with pytest.raises(OSError, match="gone"):
+        tables.export(schema, failing, 3, 2, Location.parse(tmp_path), format, map, overwrite=True)
+    for folder in (tmp_path, *tmp_path.iterdir()):
+        with pytest.raises((pa.ArrowInvalid, OSError)):
+            dataset(folder, format=format).to_table()
+    (tmp_path / "imputation=1" / f"part-00001.{format}#1").write_text("What a killed writer leaves.")
+    keys = export(frame, tmp_path, format, m=3)
+    assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")) == keys
+    assert dataset(tmp_path, format=format).to_table()["x"].to_pylist() == [1.5, 2, 3] * 3

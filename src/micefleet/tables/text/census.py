@@ -35,7 +35,7 @@ _MORE_THAN_A_WORD = r"^([-+\x{2212}(.,$€£¥₹\d]|[A-Za-z]{3,9}\.?[-/ ]\d|(?i
 
 
 @dataclass
-class Evidence:
+class Census:
     """Cells are counted by *class*: one of empty, mark, number, date and word, and any finer ones."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -49,7 +49,7 @@ class Evidence:
     #: The text of the last cell.
     last: str = ""
 
-    def add(self, later: "Evidence", offset: int) -> None:
+    def add(self, later: "Census", offset: int) -> None:
         """`offset` is the table's row number of the first row of `later`."""
         self.counts.update(later.counts)
         self.marks.update(later.marks)
@@ -68,8 +68,8 @@ def gap_codes(name: str, settings: Settings) -> list[str]:
     return [str(int(code)) if isinstance(code, float) and code.is_integer() else str(code) for code in codes]
 
 
-def gather(table: pa.Table, settings: Settings) -> dict[str, Evidence]:
-    """The evidence of a settled piece."""
+def gather(table: pa.Table, settings: Settings) -> dict[str, Census]:
+    """The census of a settled piece."""
     found = {}
     for column, cells in zip(table.schema, table.columns, strict=True):
         array, codes = arrays.single(cells), gap_codes(column.name, settings)
@@ -81,26 +81,26 @@ def gather(table: pa.Table, settings: Settings) -> dict[str, Evidence]:
     return found
 
 
-def _of_plain(array: pa.Array, codes: list[str], marks: Counter[str]) -> Evidence:
-    evidence = Evidence(Counter(empty=array.null_count - marks.total()), marks=marks)
+def _of_plain(array: pa.Array, codes: list[str], marks: Counter[str]) -> Census:
+    census = Census(Counter(empty=array.null_count - marks.total()), marks=marks)
     if (array := without_codes(array, codes)).null_count == len(array):
-        return evidence
+        return census
     if types.is_timestamp(array.type):
         classes = ["date", "zoned" if array.type.tz else "local"]
     else:
         classes = ["number"] if types.is_integer(array.type) else ["number", "point", "has_point"]
     row = int(np.argmin(arrays.nulls_of(array)))
-    evidence.counts.update(dict.fromkeys(classes, len(array) - array.null_count))
-    evidence.first = dict.fromkeys(classes, (row, str(array[row].as_py())))
+    census.counts.update(dict.fromkeys(classes, len(array) - array.null_count))
+    census.first = dict.fromkeys(classes, (row, str(array[row].as_py())))
     if "number" in classes:
         distinct = array[:200].unique()
         distinct = (distinct if len(distinct) > FEW + 1 else array.unique()).drop_null()
-        evidence.numbers = set(map(str, distinct[: FEW + 1].to_pylist()))
+        census.numbers = set(map(str, distinct[: FEW + 1].to_pylist()))
         if types.is_integer(array.type) and pc.min(array).as_py() < 0:
-            evidence.counts["negative"] = 1
+            census.counts["negative"] = 1
     elif _distant(arrays.to_numpy(array.drop_null()).view(np.int64)).any():
-        evidence.counts["distant"] = 1
-    return evidence
+        census.counts["distant"] = 1
+    return census
 
 
 def _distant(microseconds: np.ndarray) -> np.ndarray:
@@ -108,13 +108,11 @@ def _distant(microseconds: np.ndarray) -> np.ndarray:
     return np.abs(microseconds) >= 2**63 // 1000
 
 
-def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Evidence:
+def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Census:
     texts = trimmed(array.dictionary)
     positions = np.where(arrays.nulls_of(array), len(texts), arrays.to_numpy(array.indices))
     counts = np.bincount(positions, minlength=len(texts) + 1)[:-1]
-    evidence = Evidence(
-        Counter(empty=array.null_count), last="".join(array[-1:].drop_null().to_pylist()).strip()
-    )
+    census = Census(Counter(empty=array.null_count), last="".join(array[-1:].drop_null().to_pylist()).strip())
 
     def counted(chosen: np.ndarray) -> Counter[str]:
         total: Counter[str] = Counter()
@@ -132,17 +130,17 @@ def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | Non
             classes[name] = np.zeros(len(texts), bool)
             classes[name][rows] = chosen
         rest &= ~(classes["number"] | classes["date"])
-        evidence.numbers = set(arrays.chosen(texts, classes["number"])[: FEW + 1].to_pylist())
+        census.numbers = set(arrays.chosen(texts, classes["number"])[: FEW + 1].to_pylist())
     classes["word"] = rest
     for name, chosen in classes.items():
         if chosen.any():
             # A dictionary lists cells in order of appearance.
             position = int(np.argmax(chosen))
-            evidence.counts[name] += int(counts[chosen].sum())
-            evidence.first[name] = int(np.argmax(positions == position)), texts[position].as_py()
-    evidence.marks = counted(classes["mark"])
-    evidence.words = counted(rest) if rest.sum() <= 2 * MAX_WORDS else None
-    return evidence
+            census.counts[name] += int(counts[chosen].sum())
+            census.first[name] = int(np.argmax(positions == position)), texts[position].as_py()
+    census.marks = counted(classes["mark"])
+    census.words = counted(rest) if rest.sum() <= 2 * MAX_WORDS else None
+    return census
 
 
 def _classify(texts: pa.Array, date_format: str | None) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """Choosing the reader for whatever the user passed as a table."""
 
 import os
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,14 @@ from micefleet.tables.files import File, find_files
 from micefleet.tables.parquet import adopt_pandas_metadata, open_parquet
 from micefleet.tables.source import HeldPiece, Source, check_names, common_layout
 from micefleet.tasks import Mapper
+
+#: Formats that have no reader here, by the ends of their names and by their first bytes.
+_UNREAD = {
+    "JSON": (r"\.(nd)?jsonl?(\.\w+)?$", rb'\s*\[?\s*\{\s*"'),
+    "ORC": (r"\.orc$", rb"ORC[^ -~]"),
+    "Avro": (r"\.avro$", rb"Obj\x01"),
+    "Arrow IPC": (r"\.(feather|arrow)$", rb"ARROW1"),
+}
 
 
 def open_source(table: Any, settings: Settings, mapper: Mapper) -> Source:
@@ -63,13 +72,13 @@ def _open_files(path: str | os.PathLike[str], settings: Settings, mapper: Mapper
     if format_name == "parquet":
         source = open_parquet(name, files, mapper)
     elif format_name in ("csv", "excel"):
-        from micefleet.tables.text.opening import open_text
+        from micefleet.tables.text.text_files import open_text
 
         source = open_text(name, files, format_name, settings, mapper)
     else:
         from micefleet.tables.labelled_files import open_labelled
 
-        source = open_labelled(name, files, format_name)
+        source = open_labelled(name, files, format_name, settings.read)
     source.stamp = xxhash.xxh3_128_hexdigest(repr([(f.key, f.size, f.version) for f in files]).encode())
     if files[0].folder.is_local and format_name in ("parquet", "csv"):
         source.local_paths = sorted({str(files[0]), str(files[-1])})
@@ -90,8 +99,16 @@ def _of_one_format(name: str, files: list[File], wanted: str | None) -> tuple[st
         )
     if formats:
         return formats[0], files
-    if files[0].open().read(4) == b"PAR1":
+    with files[0].read_as("a table"):
+        head = files[0].unpacked().read(64)
+    if head.startswith(b"PAR1"):
         return "parquet", files
+    for unread, (ending, beginning) in _UNREAD.items():
+        if re.search(ending, files[0].key.lower()) or re.match(beginning, head):
+            raise InputError(
+                f"{files[0]} is {unread}, which micefleet does not read; save the table as Parquet, or "
+                "load it and pass the DataFrame."
+            )
     raise InputError(
         f"Cannot tell the format of {files[0]} from its name; set read.format, for example to csv."
     )
