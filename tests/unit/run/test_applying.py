@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ import micefleet
 from micefleet import geometry
 from micefleet.demo import FORMULA, TRUTH, clinic_table
 from micefleet.locations import Location
+from micefleet.notes import Note
+from micefleet.pipeline import models
 
 TRAINING = clinic_table(3_000, seed=0)
 
@@ -266,3 +269,32 @@ def test_codes_trained_as_numbers_are_numbers_in_a_csv_file_that_pads_them(tmp_p
     run = micefleet.impute(table.mask(rng.random((90, 2)) < 0.1), m=1, columns={"dose": {"kind": "nominal"}})
     (path := tmp_path / "new.csv").write_text("dose,x\n0.50,\n2.50,0.1\n")
     assert run.apply(path).complete(0).dose.tolist() == [0.5, 2.5]
+
+
+@pytest.fixture
+def without_models(monkeypatch):
+    """Plans in which age and clinic, which training had whole, could be given no model."""
+    plan_from_cells, names = models.plan_from_cells, ("age", "clinic")
+
+    def plan(*given, **options):
+        plan = plan_from_cells(*given, **options)
+        return replace(
+            plan,
+            steps={name: step for name, step in plan.steps.items() if name not in names},
+            start_order=tuple(name for name in plan.start_order if name not in names),
+            notes={name: (Note("no_model", "its terms cannot be made"),) for name in names},
+        )
+
+    monkeypatch.setattr(models, "plan_from_cells", plan)
+
+
+@pytest.mark.parametrize("settings", [{}, {"columns": {"age": {"reimpute": "age > 200"}}}])
+def test_a_column_with_no_model_is_refused_only_if_it_has_gaps(without_models, tmp_path, settings):
+    run, table = micefleet.impute(clinic_table(300), m=1, sweeps=1, **settings), clinic_table(50, 1)
+    filled = run.apply(table.assign(clinic="west")).complete(0)
+    assert filled.notna().all().all()
+    assert (filled.clinic == "west").all()
+    gappy = table.assign(age=table.age.mask(table.index < 2, 999 if settings else np.nan))
+    with pytest.raises(micefleet.InputError, match=r"'age' has 2 gaps .* no model: its terms cannot be made"):
+        run.apply(gappy, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
