@@ -290,6 +290,15 @@ def test_an_input_that_reads_otherwise_costs_nothing(take):
     assert contents("untidy") == before
 
 
+def test_new_rows_match_levels_that_were_kept_with_their_padding(take):
+    take("untidy")
+    run, table = micefleet.open("untidy"), pd.read_parquet(new_rows("untidy"))
+    filled = run.apply(table.assign(smoker=table.smoker.str.strip()))
+    assert filled.manifest["applied"]["unseen"] == {}
+    assert set(filled.complete(0).smoker) == {"no", "yes"}
+    assert "may be drawn in 'clinic', 'smoker'" in filled.summary()
+
+
 def do_night(day):
     job = validate(Job, json.loads(Path("../commands.json").read_text())["job"])
     night = Night(job, date(2027, 1, day), False, print)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -104,6 +104,8 @@ def _identify(
     settings = trained.model_copy(update={"fit_where": None, "read": read or trained.read})
     source = preflight.open_input(table, settings, workers)
     schema = conform(source, models.spec.schema, settings, workers.map)
+    if respelt := _respelt(models.spec, schema):
+        schema = conform(source, respelt, settings, workers.map)
     columns = {name: given for name, given in settings.columns.items() if name in schema}
     # Rows that do not learn from each other need no dealing, and one block keeps them in order.
     settings = settings.model_copy(update={"columns": columns, "block_rows": schema.rows})
@@ -114,6 +116,20 @@ def _identify(
         workers,
         progress,
     )
+
+
+def _respelt(trained: RunSpec, new: Schema) -> Schema | None:
+    """The trained schema without its padding, if an earlier release kept some that the new rows lack."""
+    changed = {}
+    for name in trained.read_otherwise:
+        column = trained.schema[name]
+        levels, unseen = list(column.levels), new[name].levels[len(column.levels) :]
+        for code, label in enumerate(column.levels):
+            if (trimmed := str(label).strip()) in unseen and trimmed not in levels:
+                levels[code] = trimmed
+                changed[name] = replace(column, levels=tuple(levels))
+    columns = tuple(changed.get(column.name, column) for column in trained.schema.columns)
+    return replace(trained.schema, columns=columns) if changed else None
 
 
 def _without_model(plan: Plan) -> dict[str, Note]:
@@ -159,7 +175,16 @@ def _describe(models: Models, schema: Schema, margins: Mapping[str, Margin]) -> 
         method = methods[name] if column.modelled and missing else ""
         columns.append(describe_column(column, missing, method, notes))
     key = models.id_column if models.id_column and models.id_column in schema else None
+    remarks = []
+    if names := models.spec.read_otherwise:
+        text = (
+            f"the models keep the levels that micefleet {models.spec.release} read, so blank, padded or '?' "
+            f"ones may be drawn in {', '.join(map(repr, names))}; impute the training table again "
+            "to be rid of them"
+        )
+        remarks.append(asdict(Note("read_otherwise", text, {"columns": names})))
     return {
+        "notes": remarks,
         "columns": columns,
         "applied": {"run": models.url, "models": models.digest, "id": key, "unseen": unseen},
     }

@@ -30,7 +30,7 @@ _FEW_ROWS = 5_000
 
 
 class Analyses:
-    """The pooled analyses of some completed tables.
+    """The pooled analyses of some completed tables. `Run` has each method's documentation.
 
     `complete` loads one table whole, `mapper` lends workers, and `ignored_terms` gives the labels of
     those terms of an outcome's model that imputation took no account of.
@@ -43,19 +43,8 @@ class Analyses:
         mapper: Callable[[], AbstractContextManager[Mapper]],
         ignored_terms: Callable[[str, list[Term]], list[str]],
     ) -> None:
-        vars(self).update(_tables=tables, complete=complete, _mapper=mapper, _ignored_terms=ignored_terms)
-
-    if TYPE_CHECKING:
-
-        @property
-        def _tables(self) -> PoolableTables: ...
-
-        def complete(self, imputation: int, /) -> pd.DataFrame: ...
-
-        def _mapper(self) -> AbstractContextManager[Mapper]: ...
-
-        def _ignored_terms(self, outcome: str, terms: list[Term]) -> list[str]:
-            """The labels of those terms that imputation took no account of."""
+        self._tables, self._complete, self._mapper = tables, complete, mapper
+        self._ignored_terms = ignored_terms
 
     def pool(
         self,
@@ -66,31 +55,6 @@ class Analyses:
         exponentiate: bool = False,
         level: float = 0.95,
     ) -> "pd.DataFrame":
-        """Fit a regression to every completed table, and pool it by Rubin's rules.
-
-        Parameters
-        ----------
-        formula : str
-            Such as ``"sbp ~ age * sex + bs(bmi, df=4)"``. The first level of a category is its reference.
-        family : {"gaussian", "binomial", "poisson", "ordinal", "multinomial"}
-            The last level of a binomial outcome is the event. Ordinal is proportional odds.
-        robust : bool
-            Use sandwich (HC1) standard errors.
-        exponentiate : bool
-            Give `estimate`, `ci_low` and `ci_high` as odds or rate ratios. The rest stay on the log scale.
-        level : float
-            The coverage of the intervals.
-
-        Returns
-        -------
-        DataFrame
-            A row for each term, with the columns of `pool_estimates`. Its `attrs` hold `ignored_terms`,
-            and for each imputation the `rows` analysed and the `rows_left_out` for an empty cell.
-
-        Examples
-        --------
-        >>> run.pool("smoker ~ age + sex", family="binomial", exponentiate=True)  # doctest: +SKIP
-        """
         check_level(level)
         tables = self._poolable()
         with self._workers() as mapper:
@@ -107,28 +71,6 @@ class Analyses:
     def compare(
         self, formula: str, null: str, family: str = "gaussian", *, method: str = "D1", robust: bool = False
     ) -> "pd.Series":
-        """Test whether a model fits better than a smaller one, on the rows that the larger can use.
-
-        Parameters
-        ----------
-        formula, null : str
-            The larger model and the smaller. A straight line counts as a smaller case of a spline.
-        family : str
-            As for `pool`.
-        method : {"D1", "D3"}
-            The pooled Wald test, or the pooled likelihood ratio test.
-        robust : bool
-            Use sandwich (HC1) covariances, for D1.
-
-        Returns
-        -------
-        Series
-            The F `statistic`, `df1`, `df2`, `p_value` and `riv`, with `attrs` as for `pool`.
-
-        Examples
-        --------
-        >>> run.compare("sbp ~ age + pain", "sbp ~ age")["p_value"]  # doctest: +SKIP
-        """
         import pandas as pd
 
         if method not in ("D1", "D3"):
@@ -156,27 +98,6 @@ class Analyses:
     def means(
         self, columns: str | Sequence[str] | None = None, by: str | Sequence[str] = (), *, level: float = 0.95
     ) -> "pd.DataFrame":
-        """Pool the means of numbers, and the shares of levels and conditions.
-
-        Parameters
-        ----------
-        columns : str or list of str, optional
-            Columns, or expressions such as ``"bmi >= 30"``. By default every column but ids and `by`.
-        by : str or list of str, optional
-            Columns or conditions that form groups. An imputed row can change group between tables.
-        level : float
-            The coverage of the intervals, which for shares are Wilson's.
-
-        Returns
-        -------
-        DataFrame
-            A row for each group and term, with the columns of `pool_estimates` and the mean number of
-            `rows`. Empty cells are left out. A group with under two rows in some table has NaN.
-
-        Examples
-        --------
-        >>> run.means(["bmi", "pain"], by="sex")  # doctest: +SKIP
-        """
         check_level(level)
         tables, groups = self._poolable(), [by] if isinstance(by, str) else list(by or ())
         if columns is None:
@@ -194,34 +115,10 @@ class Analyses:
         exponentiate: bool = False,
         level: float = 0.95,
     ) -> "pd.DataFrame":
-        """Pool a model of your own. Each completed table in turn is loaded whole into this process.
-
-        Parameters
-        ----------
-        function : callable
-            Takes a completed DataFrame. Returns a fitted model of statsmodels or lifelines, any other
-            with `params` and `bse`, or a pair of estimates and their variances (numbers, arrays,
-            Series or dicts).
-        df_complete : float, optional
-            By default the fitted model's `df_resid`, or else infinite.
-        exponentiate : bool
-            As for `pool`, such as for hazard ratios.
-        level : float
-            The coverage of the intervals.
-
-        Returns
-        -------
-        DataFrame
-            A row for each term, with the columns of `pool_estimates`.
-
-        Examples
-        --------
-        >>> run.analyze(lambda table: smf.quantreg("sbp ~ age", table).fit())  # doctest: +SKIP
-        """
         from micefleet.pooling.foreign_fits import estimates_of
 
         check_level(level)
-        results = [estimates_of(function(self.complete(at))) for at in range(self._poolable().m)]
+        results = [estimates_of(function(self._complete(at))) for at in range(self._poolable().m)]
         estimates, variances, dfs = zip(*results, strict=True)
         pooled = pool_estimates(
             estimates, variances, min(dfs) if df_complete is None else df_complete, level=level
@@ -253,7 +150,7 @@ class Analyses:
                 f"Imputation ignored {', '.join(ignored)}, which can bias those estimates towards zero; "
                 "impute again with this formula as the `analysis` setting.",
                 PoolingWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         if any(left_out):
             count = " to ".join(f"{each:,}" for each in sorted({min(left_out), max(left_out)}))
@@ -261,7 +158,7 @@ class Analyses:
                 f"{count} of {self._tables.schema.rows:,} rows were left out because a cell of the model "
                 "stays empty; to keep them, give its column an `otherwise` value.",
                 PoolingWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return {"rows": [fit.rows for fit in fits], "rows_left_out": left_out, "ignored_terms": ignored}
 

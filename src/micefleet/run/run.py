@@ -1,7 +1,7 @@
 """What users hold once a table has been imputed."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from micefleet.diagnostics.findings import Diagnostics
 
 
-class Run(Analyses):
+class Run:
     """The completed tables of one run, with their audit log. Get one from `impute` or `open`."""
 
     def __init__(self, store: Location, client: Any = None) -> None:
         self._stored = stored = StoredRun(store, client)
-        super().__init__(stored.tables, stored.complete, stored.mapper, stored.ignored_terms)
+        self._analyses = Analyses(stored.tables, stored.complete, stored.mapper, stored.ignored_terms)
 
     @property
     def m(self) -> int:
@@ -79,6 +79,131 @@ class Run(Analyses):
                 mapper,
                 overwrite,
             )
+
+    def pool(
+        self,
+        formula: str,
+        family: str = "gaussian",
+        *,
+        robust: bool = False,
+        exponentiate: bool = False,
+        level: float = 0.95,
+    ) -> "pd.DataFrame":
+        """Fit a regression to every completed table, and pool it by Rubin's rules.
+
+        Parameters
+        ----------
+        formula : str
+            Such as ``"sbp ~ age * sex + bs(bmi, df=4)"``. The first level of a category is its reference.
+        family : {"gaussian", "binomial", "poisson", "ordinal", "multinomial"}
+            The last level of a binomial outcome is the event. Ordinal is proportional odds.
+        robust : bool
+            Use sandwich (HC1) standard errors.
+        exponentiate : bool
+            Give `estimate`, `ci_low` and `ci_high` as odds or rate ratios. The rest stay on the log scale.
+        level : float
+            The coverage of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            A row for each term, with the columns of `pool_estimates`. Its `attrs` hold `ignored_terms`,
+            and for each imputation the `rows` analysed and the `rows_left_out` for an empty cell.
+
+        Examples
+        --------
+        >>> run.pool("smoker ~ age + sex", family="binomial", exponentiate=True)  # doctest: +SKIP
+        """
+        return self._analyses.pool(formula, family, robust=robust, exponentiate=exponentiate, level=level)
+
+    def compare(
+        self, formula: str, null: str, family: str = "gaussian", *, method: str = "D1", robust: bool = False
+    ) -> "pd.Series":
+        """Test whether a model fits better than a smaller one, on the rows that the larger can use.
+
+        Parameters
+        ----------
+        formula, null : str
+            The larger model and the smaller. A straight line counts as a smaller case of a spline.
+        family : str
+            As for `pool`.
+        method : {"D1", "D3"}
+            The pooled Wald test, or the pooled likelihood ratio test.
+        robust : bool
+            Use sandwich (HC1) covariances, for D1.
+
+        Returns
+        -------
+        Series
+            The F `statistic`, `df1`, `df2`, `p_value` and `riv`, with `attrs` as for `pool`.
+
+        Examples
+        --------
+        >>> run.compare("sbp ~ age + pain", "sbp ~ age")["p_value"]  # doctest: +SKIP
+        """
+        return self._analyses.compare(formula, null, family, method=method, robust=robust)
+
+    def means(
+        self, columns: str | Sequence[str] | None = None, by: str | Sequence[str] = (), *, level: float = 0.95
+    ) -> "pd.DataFrame":
+        """Pool the means of numbers, and the shares of levels and conditions.
+
+        Parameters
+        ----------
+        columns : str or list of str, optional
+            Columns, or expressions such as ``"bmi >= 30"``. By default every column but ids and `by`.
+        by : str or list of str, optional
+            Columns or conditions that form groups. An imputed row can change group between tables.
+        level : float
+            The coverage of the intervals, which for shares are Wilson's.
+
+        Returns
+        -------
+        DataFrame
+            A row for each group and term, with the columns of `pool_estimates` and the mean number of
+            `rows`. Empty cells are left out. A group with under two rows in some table has NaN.
+
+        Examples
+        --------
+        >>> run.means(["bmi", "pain"], by="sex")  # doctest: +SKIP
+        """
+        return self._analyses.means(columns, by, level=level)
+
+    def analyze(
+        self,
+        function: Callable[["pd.DataFrame"], Any],
+        *,
+        df_complete: float | None = None,
+        exponentiate: bool = False,
+        level: float = 0.95,
+    ) -> "pd.DataFrame":
+        """Pool a model of your own. Each completed table in turn is loaded whole into this process.
+
+        Parameters
+        ----------
+        function : callable
+            Takes a completed DataFrame. Returns a fitted model of statsmodels or lifelines, any other
+            with `params` and `bse`, or a pair of estimates and their variances (numbers, arrays,
+            Series or dicts).
+        df_complete : float, optional
+            By default the fitted model's `df_resid`, or else infinite.
+        exponentiate : bool
+            As for `pool`, such as for hazard ratios.
+        level : float
+            The coverage of the intervals.
+
+        Returns
+        -------
+        DataFrame
+            A row for each term, with the columns of `pool_estimates`.
+
+        Examples
+        --------
+        >>> run.analyze(lambda table: smf.quantreg("sbp ~ age", table).fit())  # doctest: +SKIP
+        """
+        return self._analyses.analyze(
+            function, df_complete=df_complete, exponentiate=exponentiate, level=level
+        )
 
     def audit(
         self,

@@ -93,7 +93,7 @@ def test_a_row_does_not_depend_on_its_batch(settings, monkeypatch):
         )
     monkeypatch.setattr(geometry, "_STRIPE_BYTES", (4_000, 4_000))
     striped = run.apply(table)
-    assert striped._tables.stripe_count > 3
+    assert striped._stored.tables.stripe_count > 3
     assert_frame_equal(striped.complete(1), whole, check_exact=True)
 
 

@@ -2,6 +2,8 @@
 
 import pickle
 from dataclasses import replace
+from inspect import signature
+from unittest.mock import create_autospec
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ import pytest
 import micefleet
 from micefleet.demo import FORMULA, clinic_table
 from micefleet.notes import Note
+from micefleet.pooling.analyses import Analyses
 from micefleet.run.summary import summarise
 
 
@@ -67,3 +70,19 @@ def test_a_run_pickles(where, tmp_path):
     pd.testing.assert_frame_equal(copy.pool(FORMULA), pooled)
     pd.testing.assert_frame_equal(copy.apply(new).complete(1), pickle.loads(pickle.dumps(filled)).complete(1))
     assert copy.verify().ok
+
+
+@pytest.mark.parametrize("name", ["pool", "compare", "means", "analyze"])
+def test_a_run_documents_each_analysis_and_passes_on_every_argument(name):
+    method, run = getattr(micefleet.Run, name), micefleet.impute(numbers(), m=1, sweeps=1)
+    assert "Parameters" in method.__doc__
+    assert signature(method) == signature(getattr(Analyses, name))
+    run._analyses, given = create_autospec(Analyses, instance=True), list(signature(method).parameters)[1:]
+    method(run, **{key: key for key in given})
+    getattr(run._analyses, name).assert_called_once_with(**{key: key for key in given})
+
+
+def test_a_warning_points_at_the_line_that_pooled():
+    with pytest.warns(micefleet.PoolingWarning) as caught:
+        micefleet.impute(numbers(), m=2, sweeps=1, discover=()).pool("a ~ b * c")
+    assert [each.filename for each in caught] == [__file__]
