@@ -54,24 +54,36 @@ class _Planner:
         self.rules, self.fit_where = bind_rules(schema, settings), bind_fit_where(schema, settings)
         self.margins = {name: _within_gate(margin, self.rules[name]) for name, margin in margins.items()}
         self.encoder, self.dependencies = Encoder(schema, margins, self.rules), Dependencies(self.rules)
-        names = (column.name for column in schema.modelled)
+        self.notes: dict[str, list[Note]] = {column.name: [] for column in schema.modelled}
         self.targets = [
-            name for name in names if (every_column or margins[name].missing) and not self.rules[name].derive
+            name
+            for name in self.notes
+            if (every_column or margins[name].missing) and not self.rules[name].derive
         ]
-        for name in self.targets:
+        for name in list(self.targets):
             if not len(margins[name].support):
-                raise InputError(
-                    f"Column {name!r} has no observed value to learn from; "
-                    "widen fit_where or narrow reimpute, or set its kind to id."
-                )
+                cause = f"Column {name!r} has no observed value to learn from"
+                remedy = "widen fit_where or narrow reimpute, or set its kind to id"
+                self._give_up(name, InputError(f"{cause}; {remedy}."))
+
+    def _give_up(self, name: str, error: InputError) -> None:
+        """A complete column can do without a model, until new rows have a gap in it."""
+        if self.margins[name].missing:
+            raise error
+        self.targets.remove(name)
+        self.notes[name].append(Note("no_model", str(error)))
 
     def survey(self) -> Survey:
         return Survey.of(self.encoder, self.targets, self.settings.max_predictors, self.fit_where)
 
     def plan(self, findings: Findings, blocks: int) -> Plan:
         predictors = Predictors(self.encoder, self.dependencies, self.settings, findings)
-        notes: dict[str, list[Note]] = {column.name: [] for column in self.schema.modelled}
-        models = {name: self._model(name, predictors, notes[name]) for name in self.targets}
+        notes, models = self.notes, {}
+        for name in list(self.targets):
+            try:
+                models[name] = self._model(name, predictors, notes[name])
+            except InputError as error:
+                self._give_up(name, error)
         outcome, analysis = predictors.outcome, None
         if outcome and self.settings.analysis:
             method = ANALYSIS_METHODS[self.settings.analysis.family]

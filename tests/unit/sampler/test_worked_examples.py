@@ -8,14 +8,12 @@ import micefleet
 from micefleet.methods.levels import Logistic
 from micefleet.numerics.families import ProportionalOdds
 from micefleet.numerics.noise import Noise, pick_levels
-from micefleet.planning.margins import merge_sketches, sketch
-from micefleet.planning.planner import Planner
 from micefleet.sampler.block import Block, Memory, Observed
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.shard import Shard
 from micefleet.schema import Column, Schema
-from micefleet.settings import Settings
 from tests.tables import without_prior
+from tests.unit.planning.planned import plan_of
 
 THRESHOLDS = np.array([-1.2, 0.3, 1.4])
 
@@ -48,11 +46,8 @@ def binary_sweep(monkeypatch, order, uniforms):
         "B": 1 - np.array([1, 0, 1, 0, 2, 2, 1, 0], np.int8),
     }
     schema = Schema(tuple(Column(name, "binary", "int8", 2, (1, 0)) for name in codes), 8)
-    sketches = {
-        name: sketch(schema[name], schema[name].to_working(each, each < 0), None, 64)
-        for name, each in codes.items()
-    }
-    plan = Planner(schema, merge_sketches([sketches]), Settings(visit_order=order)).plan({}, 1)
+    values = {name: schema[name].to_working(each, each < 0) for name, each in codes.items()}
+    plan = plan_of(schema, values, visit_order=order)
     block = Block(plan, Observed.of(plan, 0, np.arange(8), codes, Memory()), Memory())
     block.imputed["A"][:], block.imputed["B"][:] = [1, 1], [1, 0]
     block.encode()
