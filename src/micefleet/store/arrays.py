@@ -95,7 +95,7 @@ def read_vector(store: Location, path: str) -> Any:
 
     document = fetch(store, key := f"{path}/zarr.json")
     try:
-        dtype, size = zarr_format.vector_layout(document)
+        dtype, size = zarr_format.vector_layout(bytes(document))
     except zarr_format.UNREADABLE:
         raise damaged(store, key, "is not readable") from None
     if size:

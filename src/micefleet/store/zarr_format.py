@@ -65,8 +65,9 @@ def decode(array: "Array", content: Any) -> np.ndarray:
     return _one_chunk(array, _store_of({_ONLY_CHUNK: content}))[:]
 
 
-def vector_layout(document: Any) -> tuple[str, int]:
-    """The dtype and length in the metadata of an array that has one dimension."""
+@lru_cache(maxsize=256)
+def vector_layout(document: bytes) -> tuple[str, int]:
+    """The dtype and length in the metadata of an array that has one dimension. Chains' logs share most."""
     array = zarr.open_array(_store_of({_DOCUMENT: document}), mode="r", zarr_format=3)
     (length,) = array.shape
     return "str" if array.dtype.kind == "T" else array.dtype.name, length
