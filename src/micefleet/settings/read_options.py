@@ -1,13 +1,15 @@
 """Settings that settle what an input file leaves ambiguous."""
 
 import codecs
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from micefleet.limits import MAX_COLUMNS
 from micefleet.settings.strict import StrictModel
 
 Format = Literal["parquet", "csv", "excel", "stata", "spss", "sas"]
+Quoting = Literal["doubled", "backslash", "none"]
 
 
 class Reading(StrictModel):
@@ -19,8 +21,14 @@ class Reading(StrictModel):
     """The encoding of a CSV, Stata, SPSS or SAS file, such as cp1252 or utf-16."""
     separator: Annotated[str, Field(pattern=r"^[\t -!#-~]$")] | None = None
     """The character between the cells of a CSV file. Detected by default."""
-    header_row: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """The row that holds the column names, counting from 1. By default, the first that is not a title."""
+    quoting: Quoting | None = None
+    """How a CSV file writes a quote within a cell: doubled, after a backslash as Spark does, or as it is,
+    with no cell quoted and separators escaped, as Snowflake does. Detected by default."""
+    header_row: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """The row that holds the column names, counting from 1, or 0 if none does. By default, the first that
+    is not a title."""
+    names: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_COLUMNS)] | None = None
+    """The names of all the file's columns. With no header, column_1, column_2 and so on by default."""
     sheet: str | None = None
     """The sheet of a workbook. Needed if several hold tables."""
     decimal: Literal[".", ","] | None = None
@@ -30,7 +38,7 @@ class Reading(StrictModel):
     date_format: str | None = None
     """A further spelling of dates, in strptime codes such as %d/%m/%y."""
     missing_codes: tuple[str | int | float, ...] = ()
-    """Values that stand for a gap in every column of a CSV file or workbook."""
+    """Values that stand for a gap in every column."""
     real_levels: tuple[str, ...] = ()
     """Text that looks like a gap but is a level in text columns, such as NA for Namibia."""
 
@@ -38,6 +46,14 @@ class Reading(StrictModel):
     def codec(self) -> str:
         """The encoding under its standard name."""
         return codecs.lookup(self.encoding).name.removesuffix("-sig")
+
+    @model_validator(mode="after")
+    def _names_lose_no_row(self) -> Self:
+        if self.names and self.header_row is None:
+            raise ValueError(
+                "names needs header_row: 0 if the file has no header, or the row that they replace"
+            )
+        return self
 
     @field_validator("encoding")
     @classmethod

@@ -152,7 +152,7 @@ def _from_labels(
     if options.kind not in (None, *CATEGORICAL_KINDS):
         raise _unsuited(name, str(options.kind), plain, "binary, ordinal, nominal or id")
     if not (_is_to_be_modelled(options) or ordered or types.is_boolean(plain)) and (
-        reason := _why_carried(name, tally)
+        reason := why_carried(name, tally)
     ):
         return carried(blank, arrow_type, reason)
     if tally.labels is None:
@@ -196,7 +196,7 @@ def _natural_order(name: str, labels: list[Any]) -> list[Label]:
     return sorted(labels, key=_numeric_order)
 
 
-def _why_carried(name: str, tally: Tally) -> Note | None:
+def why_carried(name: str, tally: Tally) -> Note | None:
     if tally.labels is None:
         return Note(
             "many_values", f"it has over {MAX_LEVELS:,} distinct values, like an identifier or free text"
@@ -272,9 +272,16 @@ def _may_be_levels(options: ColumnSettings) -> bool:
 
 def holds_codes(column: Column, tally: Tally, options: ColumnSettings) -> bool:
     """Whether a column of whole numbers is named like a postcode or a clinic's id, and so is nominal."""
-    words = _words(column.name)
-    named = _ID_NAME.search(words) or _POSTCODE_NAME.search(words)
-    return bool(named) and column.kind == "count" and tally.step == 1 and _may_be_levels(options)
+    return (
+        is_named_as_code(column.name)
+        and column.kind == "count"
+        and tally.step == 1
+        and _may_be_levels(options)
+    )
+
+
+def is_named_as_code(name: str) -> bool:
+    return bool(_ID_NAME.search(words := _words(name)) or _POSTCODE_NAME.search(words))
 
 
 def _is_integer_identifier(blank: Column, tally: Tally, dtype: np.dtype) -> bool:

@@ -14,7 +14,7 @@ from micefleet.schema import Column, Original, Schema, Spellings
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables import arrays, kinds, values
 from micefleet.tables.parquet import without_dtypes
-from micefleet.tables.source import Part, Source
+from micefleet.tables.source import Part, Source, Spelled
 from micefleet.tables.tally import Tally, tally_column
 from micefleet.tasks import Mapper
 
@@ -32,7 +32,6 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
             raise InputError(
                 f"The settings name a column {name!r} that the table lacks; {suggestion(name, names)}"
             )
-    layout, spellings = source.spell(source, settings, {}) if source.spell else (source.layout, {})
     options = {name: settings.column(name) for name in names}
     for noted in source.original.get("pandas_metadata", {}).get("columns", ()):
         # In Parquet, only pandas' note tells an ordered category of numbers from plain numbers.
@@ -41,10 +40,11 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
             ordered
             and name in options
             and not options[name].kind
-            and _family(layout.field(name).type) == "numbers"
+            and _family(source.layout.field(name).type) == "numbers"
         ):
             options[name] = options[name].model_copy(update={"kind": "ordinal"})
-    tallies = _tally(source, layout, spellings, options, mapper)
+    spelled, tallies, unspelled = _read(source, settings, options, {}, mapper)
+    layout, spellings = spelled.layout, dict(spelled.spellings)
     forms = source.original.get("frame", {}).get("forms", {})
 
     def infer(name: str) -> Column:
@@ -66,7 +66,17 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
                 columns[name] = kinds.carried(columns[name], layout.field(name).type, kinds.IDENTIFIER)
             else:
                 columns[name] = kinds.with_levels(columns[name], "nominal", sorted(tally.labels))
-    return _schema(source, layout, spellings, list(columns.values()), settings)
+    for name, tally in unspelled.items():
+        if not columns[name].modelled:
+            # What is only carried comes back as it was given.
+            given, column = (
+                source.layout.field(name),
+                replace(columns[name], missing=source.rows - tally.observed),
+            )
+            columns[name] = kinds.carried(column, given.type, column.notes[0])
+            layout = layout.set(layout.get_field_index(name), given)
+            del spellings[name]
+    return _schema(source, Spelled(layout, spellings, spelled.notes), list(columns.values()), settings)
 
 
 def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) -> Schema:
@@ -78,28 +88,28 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
                 f"The new table lacks the column {column.name!r}, which the run was trained on; add it."
             )
     options = {name: _as_trained(schema, name, settings.column(name)) for name in names}
-    layout = source.layout
-    spellings: Spellings = {}
     trained_types = arrays.schema_from_text(schema.original["types"])
-    if source.spell:
-        known = dict(schema.original.get("spellings", {}))
-        for column in schema.modelled:
-            if _family(trained_types.field(column.name).type) == "text":
-                known[column.name] = {**known.get(column.name, {}), "type": "text", "levels": column.levels}
-            else:
-                known.setdefault(column.name, {"type": "fraction"})
-        hinted = settings.model_copy(update={"columns": options})
-        layout, spellings = source.spell(source, hinted, known)
-    tallies = _tally(source, layout, spellings, options, mapper)
+    known = dict(schema.original.get("spellings", {}))
+    for column in schema.modelled:
+        if _family(trained_types.field(column.name).type) == "text":
+            known[column.name] = {**known.get(column.name, {}), "type": "text", "levels": column.levels}
+        else:
+            known.setdefault(column.name, {"type": "fraction"})
+    spelled, tallies, _ = _read(
+        source, settings.model_copy(update={"columns": options}), options, known, mapper
+    )
     columns, retyped = [], {}
     for name in names:
-        arrow_type, tally = layout.field(name).type, tallies[name]
+        arrow_type, tally = spelled.layout.field(name).type, tallies[name]
         missing = source.rows - tally.observed
         if options[name].kind == "id":
             reason = schema[name].notes[0] if name in schema and schema[name].reason else _UNTRAINED
             columns.append(kinds.carried(Column(name, "id", "", missing), arrow_type, reason))
             continue
-        trained, trained_type = replace(schema[name], missing=missing), trained_types.field(name).type
+        trained, trained_type = (
+            replace(schema[name], missing=missing, notes=()),
+            trained_types.field(name).type,
+        )
         own = values.label_type(arrow_type, options[name])
         # A column of gaps keeps a type that could be its own, so that dtypes do not depend on the batch.
         telling = tally.observed or own == trained_type or (types.is_floating(own) and not source.spell)
@@ -116,7 +126,7 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
                 f"Column {name!r} holds {_family(own)} in the new table, but the run was trained on "
                 f"{_family(trained_type)}; convert the column."
             )
-    return _schema(source, layout, spellings, columns, settings, retyped)
+    return _schema(source, spelled, columns, settings, retyped)
 
 
 def _names(source: Source) -> list[str]:
@@ -129,6 +139,39 @@ def _mixed_objects(name: str, missing: int, options: ColumnSettings) -> Column:
             f"Column {name!r} mixes several types, so it cannot be {options.kind}; give it one type."
         )
     return Column(name, "id", "", missing, notes=(_MIXED,))
+
+
+def _read(
+    source: Source, settings: Settings, options: Options, trained: Spellings, mapper: Mapper
+) -> tuple[Spelled, dict[str, Tally], dict[str, Tally]]:
+    """How the columns are read, and their tallies. Last, those of respelled columns as they were given."""
+    spelled = source.spell(source, settings, trained) if source.spell else _with_gap_codes(source, settings)
+    tallies, unspelled = _tally(source, spelled.layout, spelled.spellings, options, mapper), {}
+    if not source.spell and any(_family(field.type) == "text" for field in source.layout):
+        from micefleet.tables import held_text
+
+        held = held_text.respell(source, tallies, settings, trained, mapper)
+        spelled = replace(held, spellings={**spelled.spellings, **held.spellings})
+        if unspelled := {name: tallies[name] for name in held.spellings}:
+            changed = {name: options[name] for name in unspelled}
+            tallies |= _tally(source, spelled.layout, spelled.spellings, changed, mapper)
+    for name, tally in tallies.items():
+        if tally.undeclared:
+            row, label = tally.undeclared
+            raise InputError(
+                f"Column {name!r} has {label!r} in {source.locate(row)}, which is not among its declared "
+                "levels; correct it, or add it to the column's levels, merge or missing_codes."
+            )
+    return spelled, tallies, unspelled
+
+
+def _with_gap_codes(source: Source, settings: Settings) -> Spelled:
+    """A table that has types, less `read.missing_codes` in its columns of numbers and times."""
+    gaps = [values.as_label(code, pa.string()) for code in settings.read.missing_codes]
+    coded = [
+        n for n in _names(source) if gaps and arrays.stored_dtype(source.layout.field(n).type) is not None
+    ]
+    return Spelled(source.layout, {name: {"type": "own", "gaps": gaps} for name in coded})
 
 
 def _tally(
@@ -144,12 +187,6 @@ def _tally(
                     f"Column {name!r} has {fault} ({value}) in {source.locate(row)}; "
                     "replace it with a number or a gap, or list it in the column's missing_codes."
                 )
-            if tally.undeclared:
-                row, label = tally.undeclared
-                raise InputError(
-                    f"Column {name!r} has {label!r} in {source.locate(row)}, which is not among its declared "
-                    "levels; correct it, or add it to the column's levels, merge or missing_codes."
-                )
             totals[name].add(tally)
     return totals
 
@@ -161,14 +198,14 @@ def _tally_part(layout: pa.Schema, spellings: Spellings, options: Options, part:
 
 def _schema(
     source: Source,
-    layout: pa.Schema,
-    spellings: Spellings,
+    spelled: Spelled,
     columns: list[Column],
     settings: Settings,
     retyped: Mapping[str, pa.DataType] | None = None,
 ) -> Schema:
-    given = dict(zip(layout.names, layout.types, strict=True))
-    returned = given | dict(retyped or {})
+    layout, spellings = spelled.layout, spelled.spellings
+    given = dict(zip(source.layout.names, source.layout.types, strict=True))
+    returned = dict(zip(layout.names, layout.types, strict=True)) | dict(retyped or {})
     relabelled, gappy = [], []
     for column in columns:
         name, options = column.name, settings.column(column.name)
@@ -176,7 +213,7 @@ def _schema(
             returned[name] = _returned_type(column, returned[name], options, from_text=bool(source.spell))
         elif source.spell:
             returned[name] = arrays.plain_type(returned[name])
-        if options.merge:
+        if options.merge or name in spellings:
             relabelled.append(name)
         if column.missing and (not column.modelled or options.only_where or options.derive):
             gappy.append(name)
@@ -199,7 +236,10 @@ def _schema(
             elif name in relabelled:
                 forms[name] = {**forms[name], "relabelled": True}
         original["frame"] = {**original["frame"], "forms": forms}
-    return Schema(tuple(columns), source.rows, original)
+    noted = (
+        replace(c, notes=(*c.notes, *spelled.notes.get(c.name, ()))) if c.modelled else c for c in columns
+    )
+    return Schema(tuple(noted), source.rows, original, source.notes)
 
 
 def _returned_type(

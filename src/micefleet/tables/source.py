@@ -1,7 +1,7 @@
 """A table of any origin as a sequence of pieces, and ranges of its rows that can travel to workers."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from micefleet.errors import InputError
 from micefleet.limits import MAX_COLUMNS
+from micefleet.notes import Note
 from micefleet.schema import Original, Spellings
 from micefleet.settings import Settings
 from micefleet.tables import arrays
@@ -105,6 +106,15 @@ def _fit(table: pa.Table, layout: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=layout)
 
 
+@dataclass(frozen=True)
+class Spelled:
+    """The types of a source's columns once their text is read, how it is read, and what to say of that."""
+
+    layout: pa.Schema
+    spellings: Spellings
+    notes: Mapping[str, Sequence[Note]] = field(default_factory=dict)
+
+
 @dataclass
 class Source:
     name: str
@@ -120,7 +130,8 @@ class Source:
     stamp: str | None = None
     local_paths: list[str] = field(default_factory=list)
     #: Text files: settles types and spellings, given the settings and those of a training table.
-    spell: Callable[["Source", Settings, Spellings], tuple[pa.Schema, Spellings]] | None = None
+    spell: Callable[["Source", Settings, Spellings], Spelled] | None = None
+    notes: tuple[Note, ...] = ()
 
     @cached_property
     def offsets(self) -> list[int]:

@@ -1,6 +1,7 @@
 """Bounded summaries of columns. Their sum is the same however the rows were split."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class Tally:
     labels: dict[Label, int] | None = field(default_factory=dict)
     #: The distinct dictionaries, unobserved labels included.
     dictionaries: list[tuple[Label, ...]] = field(default_factory=list)
+    #: Some of the labels, however many there are.
+    examples: list[Label] = field(default_factory=list)
 
     def add(self, later: "Tally") -> None:
         self.infinite, self.undeclared = self.infinite or later.infinite, self.undeclared or later.undeclared
@@ -49,6 +52,7 @@ class Tally:
             self.labels = later.labels | self.labels
         if later.labels is None or len(self.labels or ()) > MAX_LEVELS:
             self.labels = None
+        self.examples = list(dict.fromkeys(self.examples + later.examples))[:_PROBE]
         self.dictionaries += [each for each in later.dictionaries if each not in self.dictionaries]
 
     def _add_numbers(self, later: "Tally") -> None:
@@ -119,7 +123,9 @@ def _tally_labels(name: str, array: pa.Array, options: ColumnSettings, start: in
         array = array.cast(pa.float32()) if types.is_float16(array.type) else array
         array = array.dictionary_encode()
         if len(array.dictionary) > MAX_LEVELS + 1:
-            return Tally(len(array) - array.null_count, labels=None)
+            return Tally(
+                len(array) - array.null_count, labels=None, examples=array.dictionary[:_PROBE].to_pylist()
+            )
     positions, labels = values.labels(array, options)
     real = np.array([label is not None for label in labels])
     used, first = np.unique(positions[:_LABEL_PROBE], return_index=True)
@@ -135,7 +141,7 @@ def _tally_labels(name: str, array: pa.Array, options: ColumnSettings, start: in
     )
     rows.pop(None, None)
     observed = len(array) - array.null_count if real[:-1].all() else int(real.take(positions).sum())
-    tally = Tally(observed, labels=rows)
+    tally = Tally(observed, labels=rows, examples=list(islice(reversed(rows), _PROBE)))
     if is_dictionary and 1 < len(labels) <= MAX_LEVELS + 1:
         tally.dictionaries = [tuple(label for label in dict.fromkeys(labels) if label is not None)]
     tally.infinite = min(((rows[x], x) for x in (np.inf, -np.inf) if x in rows), default=None)

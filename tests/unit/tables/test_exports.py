@@ -44,7 +44,8 @@ def test_formulas_stay_text_in_csv(tmp_path):
     frame = pd.DataFrame(
         {
             "=head": ["=1+1", "-5"],
-            "c": pd.Categorical(["@SUM(A1)", " +a"]),
+            "c": pd.Categorical(["@SUM(A1)", "+a"]),
+            "user_id": [" =a", "b"],
             "n": [-1.5, 2],
             "l": [[1], None],
             "b": [b"\xff", b"a"],
@@ -53,9 +54,9 @@ def test_formulas_stay_text_in_csv(tmp_path):
     )
     [key] = export(frame, tmp_path, "csv", m=1)
     assert list(csv.reader((tmp_path / key).read_text().splitlines())) == [
-        ["'=head", "c", "n", "l", "b", "d"],
-        ["'=1+1", "'@SUM(A1)", "-1.5", "[1]", "ff", "1 days"],
-        ["-5", "' +a", "2", "", "61", "2 days"],
+        ["'=head", "c", "user_id", "n", "l", "b", "d"],
+        ["'=1+1", "'@SUM(A1)", "' =a", "-1.5", "[1]", "ff", "1 days"],
+        ["-5", "'+a", "b", "2", "", "61", "2 days"],
     ]
 
 

@@ -208,6 +208,16 @@ def test_completed_csv_columns_have_the_expected_dtypes(tmp_path):
         ("g,x\ncafé,1\n".encode("utf-16"), {"read": {"encoding": "utf-16"}}, ["café"]),
         ("a,b\ng,x\n7,1\n", {"read": {"header_row": 2}}, [7]),
         ("g x\n7 1\n", {"read": {"separator": " "}}, [7]),
+        ("g,x\n18.00.00,1\n10.05.30,2\n", {}, ["18.00.00", "10.05.30"]),
+        ("g,x\nclerk,1\n?,2\n", {}, ["clerk", None]),
+        ("g,x\nclerk,1\n?,2\n", {"read": {"real_levels": ["?"]}}, ["clerk", "?"]),
+        ('g,x\nx,1\n"12\\" pizza",2\n', {}, ["x", '12" pizza']),
+        ('g,x\nx,1\n"the \\"big\\", hot one",2\n', {}, ["x", 'the "big", hot one']),
+        ("a,b\n7,1\n", {"read": {"header_row": 1, "names": ["g", "x"]}}, [7]),
+        ("g,5,10,15\na,1,2,3\n", {}, ["a"]),
+        ("g,2024-01-01\na,1\n", {}, ["a"]),
+        ("Visits, 2024\ng;x\n1,5;1\n2,5;2\n", {}, [1.5, 2.5]),
+        ("g\na\nb;c\nd\ne\n", {}, ["a", "b;c", "d", "e"]),
         ("g\n7\n8\n", {}, [7, 8]),
         ("g,x\nNA,1\nAPAC,\n", {}, ["NA", "APAC"]),
         ('"g","x"\n"NA",1\n"Asia",2\n', {}, ["NA", "Asia"]),
@@ -241,8 +251,11 @@ def test_what_a_cell_means(load, monkeypatch, small_bytes, text, settings, cells
         ('a,b\n1,"x\n2,y\n3,z\n', "never closed"),
         ('a,b\n1,"big one\n2,y\n3,a 5" cut\n4,z\n', "never closed, at '\"big one'"),
         ('a, b\n1, "big one\n3, a 5" cut\n4, z\n', "never closed"),
-        ('a,b\n1,x\n2,"12\\" pizza"\n', "backslash"),
-        ('a,b\n1,x\n2,"the \\"big\\", hot one"\n', "backslash"),
+        ("a1,b2\na2,b1\na1,b2\na2,b2\na1,b1\n", "read.header_row to 0"),
+        ("412,87,903\n55,610,72\n", "read.header_row to 0"),
+        ("ann,34\nbob,51\n", "read.header_row to 0"),
+        ("2024-01-31,x\n2024-02-01,y\n", "read.header_row to 0"),
+        ("a,b\n31.01.24,1\n01.02.24,2\n", "read.date_format"),
         ("43,102,m\n51,130,f\n60,141,m\n", "read.header_row"),
         ("a,b\nNA,1\nAsia,\n", "read.real_levels"),
         ("a,b\n2024-01-01 10:00:00.123456789,1\n9999-12-31,2\n", "nanoseconds"),
@@ -266,6 +279,10 @@ def test_what_a_cell_means(load, monkeypatch, small_bytes, text, settings, cells
 def test_doubtful_files_are_refused_with_the_cause(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text)
+
+
+def test_a_derived_column_with_few_values_has_room_for_fractions(load):
+    assert load("x,half\n2,1\n4,2\n", columns={"half": {"derive": "x / 2"}}).half.dtype == float
 
 
 def test_identifiers_keep_their_letter_case_however_many_they_are(load):

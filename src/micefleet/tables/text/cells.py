@@ -20,45 +20,12 @@ from micefleet.tables import arrays
 from micefleet.tables.text.dates import parse_dates
 
 #: What programs write for a gap. These are gaps in text columns too.
-MACHINE_MARKS = (
-    "NULL",
-    "NaN",
-    "nan",
-    "<NA>",
-    "NaT",
-    r"\N",
-    ".",
-    "#N/A",
-    "#NULL!",
-    "#DIV/0!",
-    "#VALUE!",
-    "#NUM!",
-    "#REF!",
-    "#NAME?",
-)
+_MACHINE_MARKS = r"NULL NaN nan <NA> NaT \N . ? #N/A #NULL! #DIV/0! #VALUE! #NUM! #REF! #NAME?"
+MACHINE_MARKS = tuple(_MACHINE_MARKS.split())
 #: Gaps among numbers and dates, and perhaps among text.
 NA_MARKS = ("NA", "N/A", "n/a")
-GAP_MARKS = (
-    *MACHINE_MARKS,
-    *NA_MARKS,
-    "na",
-    "Na",
-    "N/a",
-    "n.a.",
-    "N.A.",
-    "null",
-    "Null",
-    "NAN",
-    "Nan",
-    "-nan",
-    "None",
-    "-",
-    "--",
-    "?",
-    "..",
-    "\u2013",
-    "\u2014",
-)
+_OTHER_MARKS = "na Na N/a n.a. N.A. null Null NAN Nan -nan None - -- .. \u2013 \u2014"
+GAP_MARKS = (*MACHINE_MARKS, *NA_MARKS, *_OTHER_MARKS.split())
 TEXT = pa.dictionary(pa.int32(), pa.string())
 TYPES = {
     "empty": pa.float64(),
@@ -94,7 +61,13 @@ def without_blank_rows(table: pa.Table, nulls_are_blank: bool) -> pa.Table:
         blank = np.flatnonzero(empty) if blank is None else blank[empty]
         if not len(blank):
             return table
-    return table.take(arrays.from_numpy(np.delete(np.arange(table.num_rows), blank)))  # type: ignore[arg-type]
+    kept = np.delete(np.arange(table.num_rows), blank)  # type: ignore[arg-type]
+    return table.take(arrays.from_numpy(kept)).replace_schema_metadata({"blank": str(len(table) - len(kept))})
+
+
+def blank_rows(table: pa.Table) -> int:
+    """How many were left out of this table."""
+    return int((table.schema.metadata or {}).get(b"blank", 0))
 
 
 def settle(table: pa.Table, coded: frozenset[str], as_text: frozenset[str] = frozenset()) -> pa.Table:
@@ -110,7 +83,7 @@ def settle(table: pa.Table, coded: frozenset[str], as_text: frozenset[str] = fro
             array, marks = plain or (array.dictionary_encode(), None)
         fields.append(pa.field(name, array.type, metadata={"marks": json.dumps(marks)} if marks else None))
         columns.append(array)
-    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields, table.schema.metadata))
 
 
 def are_fractions(cells: list[str]) -> bool:
@@ -119,11 +92,7 @@ def are_fractions(cells: list[str]) -> bool:
 
 
 def _plain(texts: pa.Array, fractions: bool = True) -> tuple[pa.Array, dict[str, int]] | None:
-    probe = [
-        cell
-        for cell in texts[: 50 * _PROBE].drop_null()[:_PROBE].to_pylist()
-        if cell and cell not in GAP_MARKS
-    ]
+    probe = [c for c in texts[: 50 * _PROBE].drop_null()[:_PROBE].to_pylist() if c and c not in GAP_MARKS]
     target = next((kind for kind, pattern in _PLAIN if all(map(pattern.fullmatch, probe))), None)
     target = pa.float64() if fractions and are_fractions(probe) else target
     if not probe or target is None:
@@ -150,9 +119,8 @@ def _plain(texts: pa.Array, fractions: bool = True) -> tuple[pa.Array, dict[str,
 
 def settled_wrongly(table: pa.Table, spellings: Spellings) -> frozenset[str]:
     """The columns that were converted in this piece to a type that the whole table does not bear out."""
-    return frozenset(
-        f.name for f in table.schema if f.name in spellings and not _fits(f.type, spellings[f.name])
-    )
+    known = (field for field in table.schema if field.name in spellings)
+    return frozenset(field.name for field in known if not _fits(field.type, spellings[field.name]))
 
 
 def _fits(found: pa.DataType, spelling: dict[str, Any]) -> bool:
@@ -161,8 +129,8 @@ def _fits(found: pa.DataType, spelling: dict[str, Any]) -> bool:
 
 
 def decode(table: pa.Table, spellings: Spellings) -> pa.Table:
-    decoded = {}
-    for name, cells in zip(table.column_names, table.columns, strict=True):
+    decoded = dict(zip(table.column_names, table.columns, strict=True))
+    for name, cells in decoded.items():
         if name in spellings:
             # Joining is worth a copy only for text that is yet to be settled.
             chunks = [arrays.single(cells)] if types.is_string(cells.type) else cells.chunks
@@ -170,8 +138,9 @@ def decode(table: pa.Table, spellings: Spellings) -> pa.Table:
     return arrays.table_of(decoded)
 
 
-def trimmed(texts: pa.Array) -> pa.Array:
-    return pc.utf8_trim_whitespace(texts)
+def encoded(texts: pa.Array) -> pa.Array:
+    plain = texts.cast(pa.large_string()) if types.is_string_view(texts.type) else texts
+    return plain.dictionary_encode().cast(TEXT)
 
 
 def among(texts: pa.Array, listed: Iterable[str]) -> np.ndarray:
@@ -183,27 +152,33 @@ def _without(array: pa.Array, gaps: pa.Array) -> pa.Array:
 
 
 def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
-    target, gaps = TYPES[spelling["type"]], spelling["gaps"]
+    target, gaps = TYPES.get(spelling["type"], array.type), spelling["gaps"]
+    if spelling["type"] == "own":
+        return without_codes(array, gaps)
     is_text = target in (TEXT, pa.string())
-    if spelling["type"] == "empty":
+    if spelling["type"] == "empty" or (
+        array.null_count == len(array) and not types.is_dictionary(array.type)
+    ):
         return pa.nulls(len(array), target)
     if types.is_string(array.type):
         plain, _ = (None if is_text else _plain(array)) or (None, {})
-        array = plain if plain is not None and _fits(plain.type, spelling) else array.dictionary_encode()
-    if types.is_dictionary(array.type):
+        array = plain if plain is not None and _fits(plain.type, spelling) else array
+    if arrays.is_text(arrays.plain_type(array.type)):
+        array = encoded(array)
         marks = ["", *gaps, *(() if is_text else GAP_MARKS)]
-        texts = trimmed(array.dictionary)
+        texts = pc.utf8_trim_whitespace(array.dictionary)
         texts = _without(texts, pc.is_in(texts, arrays.from_texts(marks)))
         if target == pa.string():
             return texts.take(array.indices)
         if target == TEXT:
-            texts = _respelled(texts, spelling["labels"])
+            if variants := spelling["labels"]:
+                places = pc.index_in(texts, arrays.from_texts(variants))
+                texts = pc.coalesce(arrays.from_texts(variants.values()).take(places), texts)
             if texts.equals(array.dictionary):
                 return array
             labels = texts.dictionary_encode()
-            return pa.DictionaryArray.from_arrays(
-                labels.indices.take(array.indices), labels.dictionary, safe=False
-            )
+            indices = labels.indices.take(array.indices)
+            return pa.DictionaryArray.from_arrays(indices, labels.dictionary, safe=False)
         array = _convert(texts, target, spelling).take(array.indices)
     return without_codes(array.cast(target, safe=False), () if types.is_boolean(target) else gaps)
 
@@ -211,16 +186,9 @@ def _decode(array: pa.Array, spelling: dict[str, Any]) -> pa.Array:
 def without_codes(array: pa.Array, codes: Iterable[str]) -> pa.Array:
     """Numbers or times, less those that stand for a gap."""
     for code in codes:
-        with suppress(pa.ArrowInvalid):
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             array = _without(array, pc.equal(array, arrays.from_texts([code]).cast(array.type)[0]))
     return array
-
-
-def _respelled(texts: pa.Array, labels: dict[str, str]) -> pa.Array:
-    if not labels:
-        return texts
-    places = pc.index_in(texts, arrays.from_texts(labels))
-    return pc.coalesce(arrays.from_texts(labels.values()).take(places), texts)
 
 
 def _convert(texts: pa.Array, target: pa.DataType, spelling: dict[str, Any]) -> pa.Array:

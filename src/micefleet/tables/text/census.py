@@ -11,25 +11,17 @@ from pyarrow import types
 
 from micefleet.settings import Settings
 from micefleet.tables import arrays
-from micefleet.tables.text.cells import GAP_MARKS, among, trimmed, without_codes
+from micefleet.tables.text.cells import GAP_MARKS, among, without_codes
 from micefleet.tables.text.dates import SHORT_YEAR, matches, parse_dates
+from micefleet.tables.values import as_label
 
 MAX_WORDS = 20_000
 FEW = 20
-_SIGN, _GAP = "[-+\u2212]?", " '\u2019\u00a0\u202f"
-_NUMBER = (
-    "^"
-    + _SIGN
-    + r"((\d+|[1-9]\d{0,2}([GROUP"
-    + _GAP
-    + r"]\d{3})+|[1-9]\d?(,\d\d)+,\d{3}INDIAN)([POINT]\d*)?|[POINT]\d+)([eE][-+]?\d+)?$"
-)
-_WITH_POINT = (
-    _NUMBER.replace("GROUP", ",").replace("POINT", ".").replace("INDIAN", "") + "|(?i)^[-+]?inf(inity)?$"
-)
-_WITH_COMMA = (
-    _NUMBER.replace("GROUP", ".").replace("POINT", ",").replace(r"|[1-9]\d?(,\d\d)+,\d{3}INDIAN", "")
-)
+_GAP = " '\u2019\u00a0\u202f"
+_NUMBER = r"^[-+\x{2212}]?((\d+|[1-9]\d{0,2}([%s]\d{3})+%s)([%s]\d*)?|[%s]\d+)([eE][-+]?\d+)?$"
+_INDIAN_GROUPS = r"|[1-9]\d?(,\d\d)+,\d{3}"
+_WITH_POINT = _NUMBER % ("," + _GAP, _INDIAN_GROUPS, ".", ".") + "|(?i)^[-+]?inf(inity)?$"
+_WITH_COMMA = _NUMBER % ("." + _GAP, "", ",", ",")
 _WITH_UNIT = r"^[-(]?[$€£¥₹] ?-?\d[\d.,]*\)?$|^-?\d[\d.,]*( ?[%$€£]| [A-Za-zµ°/]{1,6}\d?)$"
 _MORE_THAN_A_WORD = r"^([-+\x{2212}(.,$€£¥₹\d]|[A-Za-z]{3,9}\.?[-/ ]\d|(?i:inf))"
 
@@ -49,6 +41,10 @@ class Census:
     #: The text of the last cell.
     last: str = ""
 
+    @property
+    def is_boolean(self) -> bool:
+        return bool(self.words) and all(word.lower() in ("true", "false") for word in self.words or ())
+
     def add(self, later: "Census", offset: int) -> None:
         """`offset` is the table's row number of the first row of `later`."""
         self.counts.update(later.counts)
@@ -65,7 +61,7 @@ class Census:
 
 def gap_codes(name: str, settings: Settings) -> list[str]:
     codes = (*settings.read.missing_codes, *settings.column(name).missing_codes)
-    return [str(int(code)) if isinstance(code, float) and code.is_integer() else str(code) for code in codes]
+    return [str(as_label(code, pa.string())).strip() for code in codes]
 
 
 def gather(table: pa.Table, settings: Settings) -> dict[str, Census]:
@@ -109,17 +105,16 @@ def _distant(microseconds: np.ndarray) -> np.ndarray:
 
 
 def _of_text(array: pa.DictionaryArray, codes: list[str], date_format: str | None) -> Census:
-    texts = trimmed(array.dictionary)
+    texts = pc.utf8_trim_whitespace(array.dictionary)
     positions = np.where(arrays.nulls_of(array), len(texts), arrays.to_numpy(array.indices))
     counts = np.bincount(positions, minlength=len(texts) + 1)[:-1]
-    census = Census(Counter(empty=array.null_count), last="".join(array[-1:].drop_null().to_pylist()).strip())
+    census = Census(Counter(empty=array.null_count, spaced=not texts.equals(array.dictionary)))
+    census.last = "".join(array[-1:].drop_null().to_pylist()).strip()
 
     def counted(chosen: np.ndarray) -> Counter[str]:
         total: Counter[str] = Counter()
-        for text, count in zip(
-            arrays.chosen(texts, chosen).to_pylist(), counts[chosen].tolist(), strict=True
-        ):
-            total[text] += count
+        for text, count in zip(arrays.chosen(texts, chosen).to_pylist(), counts[chosen], strict=True):
+            total[text] += int(count)
         return total
 
     coded = among(texts, codes)

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -11,60 +10,76 @@ import pyarrow as pa
 from micefleet.errors import InputError
 from micefleet.schema import CATEGORICAL_KINDS, Spellings
 from micefleet.settings import ColumnSettings, Settings
-from micefleet.tables.kinds import is_free_text, is_identifier, stray_word
-from micefleet.tables.source import Source
+from micefleet.tables import remarks
+from micefleet.tables.kinds import is_free_text, is_identifier, is_whole_by_chance, stray_word
+from micefleet.tables.source import Source, Spelled
 from micefleet.tables.text.cells import MACHINE_MARKS, NA_MARKS, TYPES
 from micefleet.tables.text.census import FEW, Census, gap_codes
 from micefleet.tables.text.delimited import CsvPiece
 
 Spelling = dict[str, Any]
+_PLAIN = re.compile(r"-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|(?i:true|false)")
 
 
-def spell(
-    census: dict[str, Census], source: Source, settings: Settings, trained: Spellings
-) -> tuple[pa.Schema, Spellings]:
-    measured = [
-        each for each in census.values() if each.counts["number"] + each.counts["date"] > each.counts["word"]
-    ]
-    dialects = [piece.dialect for piece in source.pieces if isinstance(piece, CsvPiece)]
-    judge = _Judge(
-        source,
-        settings,
-        habits=sum((each.counts for each in measured), Counter()),
-        marks={mark for each in measured for mark in each.marks},
-        has_empty_cells=any(each.counts["empty"] for each in census.values()),
-        semicolons=any(dialect.separator == ";" for dialect in dialects),
-        quotes_text=any(dialect.bare_na for dialect in dialects),
+def spell(census: dict[str, Census], source: Source, settings: Settings, trained: Spellings) -> Spelled:
+    judge, spellings, notes = Judge(census, source, settings), {}, {}
+    for name, seen in census.items():
+        spellings[name] = spelling = judge.column(name, seen, known := trained.get(name, {}))
+        if spelling["type"] == "text":
+            clear = {*judge.declared(name, known), *judge.marks.intersection(spelling["gaps"])}
+            notes[name] = remarks.on_labels(seen, spelling, clear)
+    return Spelled(
+        pa.schema([(name, TYPES[each["type"]]) for name, each in spellings.items()]), spellings, notes
     )
-    spellings = {
-        name: judge.column(name, census[name], trained.get(name, {})) for name in source.layout.names
-    }
-    return pa.schema([(name, TYPES[spelling["type"]]) for name, spelling in spellings.items()]), spellings
 
 
-@dataclass
-class _Judge:
-    source: Source
-    settings: Settings
-    #: What the table's columns of numbers and dates show of its writer: classes of cells, and gap marks.
-    habits: Counter[str]
-    marks: set[str]
-    has_empty_cells: bool
-    semicolons: bool
-    quotes_text: bool
+class Judge:
+    def __init__(self, census: dict[str, Census], source: Source, settings: Settings) -> None:
+        self.source, self.settings = source, settings
+        measured = [c for c in census.values() if c.counts["number"] + c.counts["date"] > c.counts["word"]]
+        # What the table's columns of numbers and dates show of its writer: classes of cells, and gap marks.
+        self.habits = sum((each.counts for each in measured), Counter[str]())
+        self.marks = {mark for each in measured for mark in each.marks}
+        self.has_empty_cells = any(each.counts["empty"] for each in census.values())
+        dialects = [piece.dialect for piece in source.pieces if isinstance(piece, CsvPiece)]
+        self.semicolons = any(dialect.separator == ";" for dialect in dialects)
+        self.quotes_text = any(dialect.bare_na for dialect in dialects)
+
+    def is_text(self, name: str, seen: Census, trained: Spelling) -> bool:
+        """Whether the column is text even if all its cells are numbers or dates."""
+        options, counts = self.settings.column(name), seen.counts
+        # A code such as 250.10 keeps its zeros, unless a training table had numbers here.
+        if trained.get("type") == "text" or (counts["padded"] and is_coded(options) and not trained):
+            return True
+        if options.kind == "id":
+            # Identifiers keep their spelling unless they are plain integers.
+            odd = "word code overlong unsigned has_comma either_order day_first month_first"
+            mixed = (counts["date"] and counts["number"]) or (counts["zoned"] and counts["local"])
+            return bool(mixed) or any(counts[each] for each in odd.split())
+        return any(isinstance(level, str) and not _PLAIN.fullmatch(level) for level in options.levels or ())
+
+    def declared(self, name: str, trained: Spelling) -> list[str]:
+        """The labels that the settings or a training table say are real."""
+        options = self.settings.column(name)
+        merged = [old for olds in options.merge.values() for old in olds]
+        known = (
+            *(options.levels or ()),
+            *merged,
+            *trained.get("levels", ()),
+            *self.settings.read.real_levels,
+        )
+        return list(map(str, known))
 
     def column(self, name: str, seen: Census, trained: Spelling) -> Spelling:
         options, counts = self.settings.column(name), seen.counts
         gaps = gap_codes(name, self.settings)
         typed = counts["number"] + counts["date"]
-        # A code such as 250.10 keeps its zeros, unless a training table had numbers here.
-        coded = counts["padded"] and is_coded(options) and not trained
-        if trained.get("type") == "text" or coded or _is_declared_text(options, seen):
+        if self.is_text(name, seen, trained):
             return self._text(name, seen, gaps, trained)
         if not typed and not counts["word"]:
-            real = seen.marks.keys() & {*self.settings.read.real_levels, *map(str, options.levels or ())}
+            real = seen.marks.keys() & self.declared(name, {})
             return self._text(name, seen, gaps, trained) if real else {"type": "empty", "gaps": gaps}
-        if not typed and seen.words and {word.lower() for word in seen.words} <= {"true", "false"}:
+        if not typed and seen.is_boolean:
             return {"type": "boolean", "gaps": gaps}
         if counts["word"] or (counts["number"] and counts["date"]):
             if options.kind not in CATEGORICAL_KINDS and not options.levels and not options.merge:
@@ -100,11 +115,8 @@ class _Judge:
         if options.kind not in ("continuous", "count", "datetime"):
             varied = len(seen.numbers) > FEW // 2 or counts["date"] > FEW // 2
             # Codes such as ticket numbers mix digits and letters in many ways.
-            mixed_codes = (
-                kinds_of_words > FEW
-                and 20 * strays > counts[usual]
-                and not counts["point"] + counts["comma"] + counts["date"]
-            )
+            measured = counts["point"] + counts["comma"] + counts["date"]
+            mixed_codes = kinds_of_words > FEW and 20 * strays > counts[usual] and not measured
             if mixed_codes or (strays > counts[usual] and not (varied and kinds_of_words <= 3)):
                 return
         row, word = min(seen.first[each] for each in ("word", other) if each in seen.first)
@@ -130,21 +142,19 @@ class _Judge:
 
     def _numbers(self, name: str, seen: Census, trained: Spelling) -> Spelling:
         counts, given = seen.counts, self.settings.read.decimal
-        point = self._settle(
-            name, seen, "point", "comma", None if given is None else given == ".", "read.decimal"
-        )
+        point = self._settle(name, seen, "point", "comma", given and given == ".", "read.decimal")
         if point is None and trained.get("settled"):
             point = trained["decimal"] == "."
         unclear = "either_comma" if counts["either_comma"] else "either_point"
-        doubtful = counts["either_comma"] or (
-            counts["either_point"] and (self.semicolons or self.habits["comma"])
-        )
-        if point is None and doubtful:
+        commas_likely = self.semicolons or self.habits["comma"]
+        if point is None and (counts["either_comma"] or (counts["either_point"] and commas_likely)):
             raise InputError(
                 f"Column {name!r} has {self._cite(seen, unclear)}, which is ambiguous: the mark may separate "
                 "decimals or thousands; set read.decimal to '.' or ','."
             )
         fractional = counts["has_comma" if point is False else "has_point"] or counts["overlong"]
+        missing = self.source.rows - counts["number"]
+        fractional |= is_whole_by_chance(self.settings.column(name), counts["number"], missing)
         kind = "fraction" if fractional else "unsigned" if counts["unsigned"] else "integer"
         return {"type": kind, "decimal": "," if point is False else ".", "settled": point is not None}
 
@@ -172,53 +182,37 @@ class _Judge:
         }
 
     def _text(self, name: str, seen: Census, gaps: list[str], trained: Spelling) -> Spelling:
-        options = self.settings.column(name)
-        merged = [old for olds in options.merge.values() for old in olds]
-        declared = [str(label) for label in (*(options.levels or ()), *merged)]
-        marks = [mark for mark in seen.marks if mark not in (*declared, *self.settings.read.real_levels)]
-        gaps = gaps + sorted(mark for mark in marks if self._is_gap(name, mark, seen, options, trained))
-        words = (seen.words or Counter()) + Counter(
-            {mark: n for mark, n in seen.marks.items() if mark not in gaps}
-        )
-        identifies = options.kind == "id" or (
-            not options.kind
-            and (is_identifier(name, len(words), words.total()) or is_free_text(words, words.total()))
-        )
-        # A training table's labels, so that a new table's YES is its Yes.
-        known = [*declared, *trained.get("levels", ())]
-        labels = {} if identifies and not declared else _one_spelling_each(words, known)
-        if declared:
-            labels |= _numbers_as_declared(seen.numbers, declared)
-        return {
-            "type": "varied text" if seen.words is None and not labels else "text",
-            "gaps": gaps,
-            "labels": labels,
-        }
+        options, known = self.settings.column(name), self.declared(name, trained)
+        gaps = gaps + sorted(m for m in seen.marks if m not in known and self.is_gap(name, m, seen, trained))
+        words = (seen.words or Counter()) + Counter({m: n for m, n in seen.marks.items() if m not in gaps})
+        unique = is_identifier(name, len(words), words.total()) or is_free_text(words, words.total())
+        identifies = options.kind == "id" or (unique and not options.kind)
+        declared = options.levels or options.merge
+        labels = {} if identifies and not declared else one_spelling_each(words, known)
+        # pandas writes the level 1 as 1.0 in a column that has gaps.
+        whole = [n for n in sorted(seen.numbers) if declared and n.endswith(".0") and n not in known]
+        labels |= {number: number[:-2] for number in whole if number[:-2] in known}
+        kind = "varied text" if seen.words is None and not labels else "text"
+        return {"type": kind, "gaps": gaps, "labels": labels}
 
-    def _is_gap(self, name: str, mark: str, seen: Census, options: ColumnSettings, trained: Spelling) -> bool:
-        if mark in trained.get("levels", ()):
-            return False
+    def is_gap(self, name: str, mark: str, seen: Census, trained: Spelling) -> bool:
         if mark in MACHINE_MARKS or mark in trained.get("gaps", ()):
             return True
+        if self.settings.column(name).levels:
+            return mark != "None"
         if mark not in NA_MARKS:
-            return mark in self.marks and mark != "None" if not options.levels else mark.lower() != "none"
-        if options.levels:
-            return True
+            return mark in self.marks and mark != "None"
         # Where text is quoted and gaps are not, or in free text, only the writer's own mark is a gap.
         if (
-            seen.words is None
+            (words := seen.words) is None
             or (self.quotes_text and (self.has_empty_cells or mark == "NA"))
-            or (self.has_empty_cells and is_free_text(seen.words, seen.words.total()))
+            or (self.has_empty_cells and is_free_text(words, words.total()))
         ):
             return mark in self.marks
         # Namibia, North America: NA fits among other codes in capitals.
-        among_codes = (
-            mark == "NA" and bool(seen.words) and all(re.fullmatch("[A-Z]{2,5}", word) for word in seen.words)
-        )
-        among_codes &= not {word.lower() for word in seen.words} <= {"yes", "no", "true", "false"}
-        among_codes &= any(len(word) == 2 for word in seen.words) or bool(
-            {"EMEA", "APAC", "LATAM"} & {*seen.words}
-        )
+        among_codes = mark == "NA" and all(re.fullmatch("[A-Z]{2,5}", word) for word in words)
+        among_codes &= any(re.fullmatch("..|EMEA|APAC|LATAM", word) for word in words)
+        among_codes &= not words.keys() <= {"YES", "NO", "TRUE", "FALSE"}
         if among_codes and mark not in self.marks and self.has_empty_cells:
             return False
         # A writer that leaves gaps among numbers empty did not write NA for one.
@@ -235,43 +229,11 @@ def is_coded(options: ColumnSettings) -> bool:
     return options.kind in ("id", "nominal", "binary") and not options.levels
 
 
-def _is_declared_text(options: ColumnSettings, seen: Census) -> bool:
-    """Identifiers keep their spelling unless they are plain integers, and so do levels declared as text."""
-    if options.kind == "id":
-        others = (
-            "word",
-            "code",
-            "overlong",
-            "unsigned",
-            "has_comma",
-            "either_order",
-            "day_first",
-            "month_first",
-        )
-        return (
-            any(seen.counts[each] for each in others)
-            or bool(seen.counts["date"] and seen.counts["number"])
-            or bool(seen.counts["zoned"] and seen.counts["local"])
-        )
-    return any(
-        isinstance(level, str) and not re.fullmatch(r"-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|(?i:true|false)", level)
-        for level in options.levels or ()
-    )
-
-
-def _numbers_as_declared(numbers: set[str], declared: list[str]) -> dict[str, str]:
-    return {
-        text: text[:-2]
-        for text in sorted(numbers)
-        if text.endswith(".0") and text[:-2] in declared and text not in declared
-    }
-
-
 def _folded(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
-def _one_spelling_each(words: Counter[str], known: list[str]) -> dict[str, str]:
+def one_spelling_each(words: Counter[str], known: list[str]) -> dict[str, str]:
     """Maps each variant of a label to its known spelling, or else to the commonest."""
     groups = defaultdict(list)
     for word in sorted(words, key=lambda word: (-words[word], word)):
@@ -280,5 +242,5 @@ def _one_spelling_each(words: Counter[str], known: list[str]) -> dict[str, str]:
     if len(groups) == 1 and all(len(word) <= 2 for word in words):
         return {}
     exact, chosen = set(known), {_folded(label): label for label in reversed(known)}
-    pairs = ((word, chosen.get(folded, group[0])) for folded, group in groups.items() for word in group)
+    pairs = ((word, chosen.get(key, group[0])) for key, group in groups.items() for word in group)
     return {word: usual for word, usual in pairs if word != usual and word not in exact}

@@ -1,13 +1,11 @@
 """CSV files, cut into pieces that workers parse on their own."""
 
-import codecs
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +15,12 @@ from pyarrow import csv as arrow_csv
 
 from micefleet.errors import InputError
 from micefleet.schema import Spellings
-from micefleet.settings.read_options import Reading
+from micefleet.settings.read_options import Quoting, Reading
 from micefleet.tables.cache import CACHE
 from micefleet.tables.files import File, with_partition
 from micefleet.tables.source import Piece
-from micefleet.tables.text import cells
+from micefleet.tables.text import cells, quotes
 from micefleet.tables.text.dialect import Dialect, find_dialect
-from micefleet.tables.text.quotes import check_quotes, last_row_end, may_hide_rows
 
 PIECE_BYTES = 8_000_000
 _SMALL_BYTES = 200_000
@@ -97,21 +94,22 @@ class CsvPiece:
             return "skip"
 
         with _reading(self.file, dialect.encoding):
-            content = written = self._content()
+            content = quotes.escaped(written := self._content(), dialect.quoting)
             if dialect.spaced:
                 content = _unspaced(content, dialect.separator)
             if not content.isascii():
                 content.decode()
             # With no NA to tell apart, empty cells can be the reader's gaps.
             dialect = replace(dialect, bare_na=dialect.bare_na and _holds_na(content))
-            table = _with_fractions(partial(_read_cells, content, dialect, judge), fractions)
+            table = _read_cells(content, dialect, judge, fractions)
         last = str(table.column(-1)[-1].as_py()) if table.num_rows else ""
-        if dialect.spaced or re.search("[\r\n]", last) or may_hide_rows(content, table.num_rows):
-            check_quotes(written, dialect.separator, dialect.spaced, str(self.file))
+        if dialect.spaced or re.search("[\r\n]", last) or quotes.may_hide_rows(content, table.num_rows):
+            quotes.check_quotes(written, dialect.separator, dialect.spaced, dialect.quoting, str(self.file))
         if ragged:
-            raise InputError(
-                f"{self.file} has {len(dialect.names)} column names but {ragged[0].actual_columns} cells in "
-                f"the line {ragged[0].text[:80]!r}; correct it, or set read.separator or read.header_row."
+            raise quotes.CellsError(
+                f"{self.file} has {table.num_columns} columns but {ragged[0].actual_columns} cells in the "
+                f"line {ragged[0].text[:80]!r}; correct it, or set read.separator or read.header_row.",
+                written,
             )
         return with_partition(cells.without_blank_rows(table, nulls_are_blank=not dialect.bare_na), self.file)
 
@@ -123,29 +121,24 @@ def _holds_na(content: bytes) -> bool:
 
 
 def _read_cells(content: bytes, dialect: Dialect, judge: Any, fractions: frozenset[str]) -> pa.Table:
-    return arrow_csv.read_csv(
-        pa.BufferReader(content),
-        arrow_csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=dialect.names),
-        arrow_csv.ParseOptions(
-            delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=judge
-        ),
-        arrow_csv.ConvertOptions(
-            check_utf8=False,
-            column_types={name: pa.float64() if name in fractions else pa.string() for name in dialect.names},
-            null_values=["NA" if dialect.bare_na else ""],
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=not dialect.bare_na,
-        ),
+    names, quoted = dialect.header.names, dialect.quoting != "none"
+    reading = arrow_csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names)
+    parsing = arrow_csv.ParseOptions(newlines_in_values=True, invalid_row_handler=judge)
+    parsing.delimiter = dialect.separator
+    parsing.quote_char, parsing.escape_char = quoted and '"', dialect.quoting != "doubled" and "\\"
+    converting = arrow_csv.ConvertOptions(
+        check_utf8=False,
+        column_types={name: pa.float64() if name in fractions else pa.string() for name in names},
+        null_values=["NA"] if dialect.bare_na else [""] if quoted else ["", '""'],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=not dialect.bare_na,
     )
-
-
-def _with_fractions(read: Callable[[frozenset[str]], pa.Table], fractions: frozenset[str]) -> pa.Table:
-    """A word among the fractions must be seen as text to be judged, even one that spells NaN."""
-    with suppress(pa.ArrowInvalid):
-        table = read(fractions)
+    with suppress(pa.ArrowInvalid) if fractions else nullcontext():
+        table = arrow_csv.read_csv(pa.BufferReader(content), reading, parsing, converting)
         if not any(pc.any(pc.is_nan(table[name])).as_py() for name in fractions):
             return table
-    return read(frozenset())
+    # A word among the fractions must be seen as text to be judged, even one that spells NaN.
+    return _read_cells(content, dialect, judge, frozenset())
 
 
 def _unspaced(content: bytes, separator: str) -> bytes:
@@ -168,36 +161,34 @@ def _reading(file: File, encoding: str) -> Iterator[None]:
 
 def _stream(file: File, encoding: str) -> Any:
     """The file's text, as UTF-8."""
-    stream = file.unpacked()
     if encoding == "utf-8":
-        return stream
-    return pa.transcoding_input_stream(pa.input_stream(stream), encoding, "utf-8")
+        return file.unpacked()
+    return pa.transcoding_input_stream(pa.input_stream(file.unpacked()), encoding, "utf-8")
 
 
 def cut_files(reading: Reading, files: list[File]) -> list[CsvPiece]:
     """Pieces of each file, their rows not yet counted. A file with no rows has one empty piece."""
-    encoding = codecs.lookup(reading.encoding).name.removesuffix("-sig")
     pieces: list[CsvPiece] = []
     for file in files:
-        with _reading(file, encoding):
-            stream = _stream(file, encoding)
+        with _reading(file, reading.codec):
+            stream = _stream(file, reading.codec)
             head = stream.read(_HEAD_BYTES)
             if len(files) > 1 and not head.strip():
                 continue
             # Files that begin alike were written alike.
             alike = pieces and pieces[-1].size and head.startswith(pieces[-1].dialect.heading)
             whole = len(head) < _HEAD_BYTES
-            dialect = pieces[-1].dialect if alike else find_dialect(head, whole, reading, encoding, str(file))
-            spans = _spans(stream, head[len(dialect.heading) :], len(dialect.heading))
+            dialect = pieces[-1].dialect if alike else find_dialect(head, whole, reading, file)
+            spans = _spans(stream, head[len(dialect.heading) :], len(dialect.heading), dialect.quoting)
             pieces += [CsvPiece(file, dialect, *span) for span in spans]
     return pieces
 
 
-def _spans(stream: Any, held: bytes, start: int) -> Iterator[tuple[int, int]]:
+def _spans(stream: Any, held: bytes, start: int, quoting: Quoting) -> Iterator[tuple[int, int]]:
     """Ranges of bytes that end at a line end outside quotes."""
     while more := stream.read(PIECE_BYTES):
         held += more
-        if len(more) == PIECE_BYTES and (end := last_row_end(held)):
+        if len(more) == PIECE_BYTES and (end := quotes.last_row_end(quotes.masked(held, quoting))):
             yield start, start + end
             start, held = start + end, held[end:]
     yield start, start + len(held)

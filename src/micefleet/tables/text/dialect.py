@@ -2,29 +2,22 @@
 
 import csv
 import re
-import threading
-from collections import Counter
 from dataclasses import dataclass
-from functools import cache
-from itertools import dropwhile
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from itertools import dropwhile, takewhile
 
 from micefleet.errors import InputError
-from micefleet.settings.read_options import Reading
-from micefleet.tables.text import cells
-from micefleet.tables.text.header import column_names, find_header
-from micefleet.tables.text.quotes import last_row_end
-
-_SNIFFING = threading.Lock()
+from micefleet.settings.read_options import Quoting, Reading
+from micefleet.tables.files import File
+from micefleet.tables.text import cells, quotes
+from micefleet.tables.text.header import Header, find_header
 
 
 @dataclass(frozen=True)
 class Dialect:
     encoding: str
     separator: str
-    names: tuple[str, ...]
+    quoting: Quoting
+    header: Header
     #: The file's bytes up to its first row of data.
     heading: bytes
     #: A space follows each separator.
@@ -35,87 +28,59 @@ class Dialect:
     fractions: frozenset[str]
 
 
-def find_dialect(head: bytes, whole: bool, reading: Reading, encoding: str, where: str) -> Dialect:
+def find_dialect(head: bytes, whole: bool, reading: Reading, file: File) -> Dialect:
     """`head` is the file's first bytes, and `whole` says whether it has no more."""
-    header_row = reading.header_row
     lines = head.splitlines(keepends=True)
-    lines = lines[: -1 if not whole and len(lines) > 1 else None][: (header_row or 0) + 200]
-    texts = [line.decode("utf-8-sig") for line in lines]
-    if any("\0" in text for text in texts[:1]):
+    lines = lines[: -1 if not whole and len(lines) > 1 else None][: (reading.header_row or 0) + 200]
+    if b"\0" in b"".join(lines[:1]):
         raise UnicodeError
-    if not "".join(texts).strip():
-        raise InputError(f"The table is empty: {where} has no rows; check the input.")
-    separator = reading.separator or _sniff(texts[(header_row or 1) - 1 :] or texts, where)
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
-    rows, line_counts = [], []
-    for row in reader:
-        rows.append(row)
-        line_counts.append(reader.line_num)
-    position = find_header(rows, header_row, where)
-    header, body = rows[position], "".join(texts[line_counts[position] :])
-    width = len(header)
-    header_line = texts[line_counts[position] - 1]
-    unquoted = re.sub('"[^"]*"', "", header_line).replace(separator, " ").strip()
-    rival = re.compile("[,;\t|]" if width == 1 else r";|\S\t\S")
-    if (
-        not reading.separator
-        and rival.search(unquoted)
-        and (width == 1 or rival.search(body.lstrip().partition("\n")[0]))
-    ):
-        raise _unknown_separator(where)
-    words = {len(row[0].split()) for row in rows[position:] if row} if width == 1 else {1}
+    quoting = reading.quoting or quotes.likely_quoting(head, file.key, reading.header_row != 0)
+    below_title = quotes.masked(b"".join(lines[(reading.header_row or 1) - 1 :]), quoting)
+    separator = reading.separator or _separator(re.sub(b'"[^"]*"', b"_", below_title).splitlines(), file)
+    texts = [line.decode("utf-8-sig") for line in quotes.escaped(b"".join(lines), quoting).splitlines(True)]
+    reader = csv.reader(
+        texts,
+        delimiter=separator,
+        skipinitialspace=separator != " ",
+        escapechar=None if quoting == "doubled" else "\\",
+        quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
+    )
+    ends = [(row, reader.line_num) for row in reader]
+    header = find_header(rows := [row for row, _ in ends], reading, str(file))
+    end, width = ends[header.rows - 1][1] if header.rows else 0, len(header.names)
+    first_row, first_line, body = rows[max(header.rows - 1, 0)], texts[max(end - 1, 0)], "".join(texts[end:])
+    words = {len(row[0].split()) for row in rows[max(header.rows - 1, 0) :] if row} if width == 1 else {1}
     if not reading.separator and min(words) > 1 and len(words) <= 2:
-        raise _unknown_separator(where)
-    # A separator can trail the header alone, or the data alone.
-    for usual, _ in Counter(len(row) for row in rows[position + 1 :] if len(row) > 1).most_common(1):
-        if not any(cell.strip() for row in rows[position:] for cell in row[min(usual, width) :]):
-            width = usual
+        raise _unknown_separator(file)
+    # Less any empty cell that a trailing separator makes.
+    named = len(first_row) - (first_row[-1:] == [""])
     edge = f"(?:^|$|[\r\n{re.escape(separator)}])"
-    quotes_text = (header_line.count('"') >= 2 * len(header) and '"' in body) or '"NA"' in body
+    quotes_text = (first_line.count('"') >= 2 * named and '"' in body) or '"NA"' in body
     bare_na = quotes_text and bool(re.search(rf"{edge}(NA|-?\d[\d.]*){edge}", body))
-    names, gaps = tuple(column_names(header, width, where)), ("", "NA" if bare_na else "")
-    columns = zip(
-        names, zip(*(row for row in rows[position + 1 :] if len(row) == width), strict=True), strict=False
+    spaced = re.sub('"[^"]*"', "_", first_line).count(f"{separator} ") >= max(1, named - 1)
+    columns = zip(*(row for row in rows[header.rows :] if len(row) == width), strict=True)
+    fractions = frozenset(
+        name
+        for name, first in zip(header.names, columns, strict=False)
+        if cells.are_fractions([cell for cell in first if cell not in ("", "NA" * bare_na)])
     )
-    return Dialect(
-        encoding,
-        separator,
-        names,
-        b"".join(lines[: line_counts[position]]),
-        spaced=header_line.count(f"{separator} ") >= max(1, len(header) - 1),
-        bare_na=bare_na,
-        fractions=frozenset(
-            name
-            for name, first in columns
-            if cells.are_fractions([cell for cell in first if cell not in gaps])
-        ),
-    )
+    heading, spaced = b"".join(lines[:end]), spaced and quoting == "doubled"
+    return Dialect(reading.codec, separator, quoting, header, heading, spaced, bare_na, fractions)
 
 
-@cache
-def _duckdb() -> Any:
-    import duckdb
-
-    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
-
-
-def _sniff(lines: list[str], where: str) -> str:
-    import duckdb
-
-    # DuckDB judges by the first line, which must not be a plain title, and wants no quote left open.
-    rows = [
-        line.rstrip("\r\n") + "\n" for line in dropwhile(lambda line: not set(line) & set(",;\t|"), lines)
-    ]
-    sample = "".join(rows[:50] or "a\n").encode()
-    options = "all_varchar=true, quote='\"', escape='\"', comment='', ignore_errors=true, strict_mode=false"
-    with TemporaryDirectory() as folder, _SNIFFING:
-        (file := Path(folder, "sample.csv")).write_bytes(sample[: last_row_end(sample)])
-        path = str(file).replace("'", "''")
-        try:
-            return _duckdb().execute(f"SELECT Delimiter FROM sniff_csv('{path}', {options})").fetchone()[0]
-        except duckdb.Error:
-            raise _unknown_separator(where) from None
+def _separator(lines: list[bytes], file: File) -> str:
+    """The mark that occurs equally often in the most lines. A comma if none divides the table."""
+    lines, scores = [line for line in lines if line.strip(b" ") and not line.startswith(b"# ")], {}
+    for mark in ",;\t|":
+        counts = list(dropwhile(lambda count: not count, (line.count(ord(mark)) for line in lines)))
+        if len(counts) >= min(2, len(lines) or 1) and 2 * counts.count(0) <= len(counts):
+            usual = max(filter(None, counts), key=counts.count)
+            scores[mark] = counts.count(usual), len(list(takewhile(usual.__eq__, reversed(counts))))
+    best = [mark for mark, score in scores.items() if score == max(scores.values())] or [","]
+    if len(best) > 1:
+        raise _unknown_separator(file)
+    return best[0]
 
 
-def _unknown_separator(where: str) -> InputError:
-    return InputError(f"Cannot tell what separates the cells of {where}; set read.separator.")
+def _unknown_separator(file: File) -> InputError:
+    return InputError(f"Cannot tell what separates the cells of {file}; set read.separator.")
