@@ -140,7 +140,7 @@ def _require_models(models: Models, gaps: Mapping[str, int]) -> None:
     for name, note in _without_model(models.plan).items():
         if gaps[name]:
             raise InputError(
-                f"Column {name!r} has {counted(gaps[name], 'gap')} in the new rows, but no model: {note}."
+                f"Column {name!r} has {counted(gaps[name], 'gap')} in the new rows, but no model. {note}"
             )
 
 

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,8 +9,6 @@ import micefleet
 from micefleet import geometry
 from micefleet.demo import FORMULA, TRUTH, clinic_table
 from micefleet.locations import Location
-from micefleet.notes import Note
-from micefleet.pipeline import models
 
 TRAINING = clinic_table(3_000, seed=0)
 
@@ -271,30 +268,26 @@ def test_codes_trained_as_numbers_are_numbers_in_a_csv_file_that_pads_them(tmp_p
     assert run.apply(path).complete(0).dose.tolist() == [0.5, 2.5]
 
 
-@pytest.fixture
-def without_models(monkeypatch):
-    """Plans in which age and clinic, which training had whole, could be given no model."""
-    plan_from_cells, names = models.plan_from_cells, ("age", "clinic")
-
-    def plan(*given, **options):
-        plan = plan_from_cells(*given, **options)
-        return replace(
-            plan,
-            steps={name: step for name, step in plan.steps.items() if name not in names},
-            start_order=tuple(name for name in plan.start_order if name not in names),
-            notes={name: (Note("no_model", "its terms cannot be made"),) for name in names},
-        )
-
-    monkeypatch.setattr(models, "plan_from_cells", plan)
-
-
-@pytest.mark.parametrize("settings", [{}, {"columns": {"age": {"reimpute": "age > 200"}}}])
-def test_a_column_with_no_model_is_refused_only_if_it_has_gaps(without_models, tmp_path, settings):
-    run, table = micefleet.impute(clinic_table(300), m=1, sweeps=1, **settings), clinic_table(50, 1)
-    filled = run.apply(table.assign(clinic="west")).complete(0)
-    assert filled.notna().all().all()
-    assert (filled.clinic == "west").all()
-    gappy = table.assign(age=table.age.mask(table.index < 2, 999 if settings else np.nan))
-    with pytest.raises(micefleet.InputError, match=r"'age' has 2 gaps .* no model: its terms cannot be made"):
+@pytest.mark.parametrize(
+    ("name", "given", "cause"),
+    [
+        ("age", {"predictors": ["poly(ward, 3)"]}, "too few distinct values"),
+        ("age", {"predictors": ["bs(ward, df=6)"]}, "do not rise"),
+        ("age", {"predictors": ["poly(clinic, 2)"]}, "holds labels"),
+        ("age", {"predictors": ["poly(age, 2)"], "reimpute": "age > 200"}, "from itself"),
+        ("ward", {"kind": "ordinal", "method": "pmm", "delta": 1}, "no log odds"),
+        ("grade", {"kind": "ordinal", "delta": 1}, "no log odds"),
+    ],
+)
+def test_a_column_with_no_model_is_refused_only_if_it_has_gaps(tmp_path, name, given, cause):
+    table = clinic_table(280).assign(ward=lambda table: table.index % 3 * 1.5, grade=lambda t: t.index % 70)
+    run, new = micefleet.impute(table, m=1, sweeps=1, columns={name: given}), table[:50]
+    unseen = new.assign(**{name: 99})
+    for rows in (new, unseen):
+        filled = run.apply(rows).complete(0)
+        assert filled.notna().all().all()
+        assert filled[name].tolist() == rows[name].tolist()
+    gappy = new.assign(**{name: new[name].mask(new.index < 2, 999 if "reimpute" in given else np.nan)})
+    with pytest.raises(micefleet.InputError, match=f"'{name}' has 2 gaps .* no model. .*{cause}"):
         run.apply(gappy, tmp_path / "out")
     assert not (tmp_path / "out").exists()
