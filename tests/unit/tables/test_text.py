@@ -218,6 +218,7 @@ def test_completed_csv_columns_have_the_expected_dtypes(tmp_path):
         ("g,2024-01-01\na,1\n", {}, ["a"]),
         ("Visits, 2024\ng;x\n1,5;1\n2,5;2\n", {}, [1.5, 2.5]),
         ("g\na\nb;c\nd\ne\n", {}, ["a", "b;c", "d", "e"]),
+        ("g\tw, kg\na,b\t1\nc,d\t2\n", {}, ["a,b", "c,d"]),
         ("g\n7\n8\n", {}, [7, 8]),
         ("g,x\nNA,1\nAPAC,\n", {}, ["NA", "APAC"]),
         ('"g","x"\n"NA",1\n"Asia",2\n', {}, ["NA", "Asia"]),

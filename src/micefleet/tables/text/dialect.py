@@ -34,9 +34,11 @@ def find_dialect(head: bytes, whole: bool, reading: Reading, file: File) -> Dial
     lines = lines[: -1 if not whole and len(lines) > 1 else None][: (reading.header_row or 0) + 200]
     if b"\0" in b"".join(lines[:1]):
         raise UnicodeError
-    quoting = reading.quoting or quotes.likely_quoting(head, file.key, reading.header_row != 0)
+    has_header = reading.header_row != 0
+    quoting = reading.quoting or quotes.likely_quoting(head, file.key, has_header)
     below_title = quotes.masked(b"".join(lines[(reading.header_row or 1) - 1 :]), quoting)
-    separator = reading.separator or _separator(re.sub(b'"[^"]*"', b"_", below_title).splitlines(), file)
+    unquoted = re.sub(b'"[^"]*"', b"_", below_title).splitlines()
+    separator = reading.separator or _separator(unquoted, has_header, file)
     texts = [line.decode("utf-8-sig") for line in quotes.escaped(b"".join(lines), quoting).splitlines(True)]
     reader = csv.reader(
         texts,
@@ -68,7 +70,7 @@ def find_dialect(head: bytes, whole: bool, reading: Reading, file: File) -> Dial
     return Dialect(reading.codec, separator, quoting, header, heading, spaced, bare_na, fractions)
 
 
-def _separator(lines: list[bytes], file: File) -> str:
+def _separator(lines: list[bytes], has_header: bool, file: File) -> str:
     """The mark that occurs equally often in the most lines. A comma if none divides the table."""
     lines, scores = [line for line in lines if line.strip(b" ") and not line.startswith(b"# ")], {}
     for mark in ",;\t|":
@@ -77,6 +79,8 @@ def _separator(lines: list[bytes], file: File) -> str:
             usual = max(filter(None, counts), key=counts.count)
             scores[mark] = counts.count(usual), len(list(takewhile(usual.__eq__, reversed(counts))))
     best = [mark for mark, score in scores.items() if score == max(scores.values())] or [","]
+    # Names and numbers hold commas far more often than tabs or bars.
+    best = [mark for mark in best if mark in ("\t|" if has_header else "\t")] or best
     if len(best) > 1:
         raise _unknown_separator(file)
     return best[0]
