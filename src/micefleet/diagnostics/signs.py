@@ -53,6 +53,7 @@ def listed(items: Iterable[str], most: int = 5) -> str:
 
 def recorded_signs(evidence: Evidence, name: str, explained: Collection[str]) -> Iterator[Note]:
     """Another sign already says why the predictors in `explained` cannot be learnt."""
+    yield from _tallies(evidence, name)
     if len(evidence.plan.margins[name].support) == 1:
         yield Note(
             "identical_draws",
@@ -68,11 +69,15 @@ def recorded_signs(evidence: Evidence, name: str, explained: Collection[str]) ->
 
 
 def _events(evidence: Evidence, name: str) -> Iterator[Note]:
-    chains, cells = evidence.events[name], max(evidence.last(name, "cells").mean(), 1)
+    chains = evidence.events[name]
     for event, (code, cause, remedy) in _RELAYED.items():
         if reasons := [chain[event] for chain in chains if event in chain]:
             some = f" in {len(reasons)} of {len(chains)} chains" * (len(reasons) < len(chains))
             yield Note(code, f"{cause.format(reasons[0])}{some}; {remedy}", {"chains": len(reasons)})
+
+
+def _tallies(evidence: Evidence, name: str) -> Iterator[Note]:
+    chains, cells = evidence.events[name], max(evidence.last(name, "cells").mean(), 1)
     for event, (share, cause, remedy) in _TALLIED.items():
         count = np.mean([int(chain.get(event, 0)) for chain in chains])
         if count > (share and max(share * cells, 2)):

@@ -14,10 +14,10 @@ from micefleet.errors import InputError, suggestion
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.pooling import comparison
 from micefleet.pooling.basis import find_basis
-from micefleet.pooling.binding import PoolableTables, bind_exactly
 from micefleet.pooling.fits import Fit, by_term, fit_all
 from micefleet.pooling.means import Summary, pooled_means
 from micefleet.pooling.passes import AnalysisDesign
+from micefleet.pooling.poolable import PoolableTables, bind_exactly
 from micefleet.pooling.regression import Regression
 from micefleet.pooling.rubin import PoolingWarning, check_level, pool_estimates
 from micefleet.tasks import Mapper

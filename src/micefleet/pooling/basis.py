@@ -15,7 +15,7 @@ from scipy.linalg import lapack
 from micefleet.design.factors import Levels
 from micefleet.errors import InputError
 from micefleet.grammar import quote
-from micefleet.pooling.binding import PoolableTables
+from micefleet.pooling.poolable import PoolableTables
 from micefleet.pooling.regression import Regression
 from micefleet.tasks import Mapper
 

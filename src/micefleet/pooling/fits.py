@@ -13,8 +13,8 @@ from micefleet.numerics.least_squares import least_squares
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.newton import Sums, likelihood_sums, maximise
 from micefleet.pooling.basis import find_basis
-from micefleet.pooling.binding import distinct_imputations
 from micefleet.pooling.passes import AnalysisDesign, TableRows, Tile
+from micefleet.pooling.poolable import distinct_imputations
 from micefleet.tasks import Mapper
 
 # The solver limits its steps, but where outliers make up a column's spread its coefficient can be thousands.

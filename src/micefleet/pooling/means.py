@@ -13,7 +13,7 @@ from micefleet.design.expressions import Expression, Values, modelled_column
 from micefleet.design.factors import Levels, bind_levels
 from micefleet.errors import InputError
 from micefleet.grammar import Factor, Node, parse_expression
-from micefleet.pooling.binding import PoolableTables, distinct_imputations
+from micefleet.pooling.poolable import PoolableTables, distinct_imputations
 from micefleet.pooling.regression import usable_rows
 from micefleet.pooling.rubin import as_frame, combine, t_quantile
 from micefleet.schema import Margin, Schema

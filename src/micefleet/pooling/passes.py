@@ -11,7 +11,7 @@ from micefleet.errors import InputError
 from micefleet.numerics.matrix import Matrix, Packed, padded
 from micefleet.numerics.sums import add
 from micefleet.pooling.basis import Basis
-from micefleet.pooling.binding import PoolableTables
+from micefleet.pooling.poolable import PoolableTables
 from micefleet.pooling.regression import Regression
 from micefleet.tasks import Mapper
 

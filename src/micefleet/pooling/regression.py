@@ -13,7 +13,7 @@ from micefleet.design.terms import Term, code_terms, other_columns
 from micefleet.errors import InputError, suggestion
 from micefleet.grammar import Factor, parse_formula, quote
 from micefleet.numerics.families import Binomial, Family, Multinomial, Poisson, ProportionalOdds
-from micefleet.pooling.binding import PoolableTables
+from micefleet.pooling.poolable import PoolableTables
 from micefleet.schema import Margin, Schema
 
 FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial")

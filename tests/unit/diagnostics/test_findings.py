@@ -277,6 +277,8 @@ def test_too_few_rows(rng):
 def test_rules_that_cannot_be_met(x, rng):
     columns = {"x": x, "y": gappy(rng.random(ROWS))}
     assert "rules_unmet" in signs(columns, {"bounds": ["x - 1", 1]})
+    constant = {"x": x, "y": gappy(np.ones(ROWS))}
+    assert "rules_unmet" in signs(constant, {"kind": "continuous", "bounds": ["x - 1", 1]})
 
 
 def test_an_unknown_method_is_traced_and_reported(x, monkeypatch):
