@@ -1,6 +1,5 @@
 """Properties of `impute` over generated frames."""
 
-import contextlib
 import datetime as dt
 from decimal import Decimal
 
@@ -90,6 +89,24 @@ def complete(frame, **options):
     return micefleet.impute(frame, m=1, sweeps=2, **options).complete(0)
 
 
+def share_taken(check, *strategies):
+    """The share of generated cases that are not refused."""
+    taken = []
+
+    @seeded(80)
+    @given(st.tuples(*strategies))
+    def attempt(case):
+        try:
+            check(*case)
+        except micefleet.InputError:
+            taken.append(False)
+        else:
+            taken.append(True)
+
+    attempt()
+    return np.mean(taken)
+
+
 @seeded(70)
 @given(frames(), st.sampled_from(["pmm", "norm"]))
 def test_observed_cells_survive_and_draws_are_legal(frame, method):
@@ -166,20 +183,19 @@ options = st.fixed_dictionaries(
 )
 
 
-@seeded(80)
-@given(st.lists(st.tuples(cells, cells), max_size=4))
-def test_any_cells_are_imputed_or_refused(rows):
-    frame = pd.DataFrame(rows)
-    with contextlib.suppress(micefleet.InputError):
-        completed = complete(frame)
-        assert_frame_equal(completed.mask(frame.isna()), frame.mask(frame.isna()), check_exact=True)
+def test_any_cells_are_imputed_or_refused():
+    def check(rows):
+        frame = pd.DataFrame(rows)
+        assert_frame_equal(complete(frame).mask(frame.isna()), frame.mask(frame.isna()), check_exact=True)
+
+    assert share_taken(check, st.lists(st.tuples(cells, cells), max_size=4)) > 0.5
 
 
-@seeded(80)
-@given(frames(rows=(2, 12)), options)
-def test_any_column_settings_are_applied_or_refused(frame, chosen):
-    with contextlib.suppress(micefleet.InputError):
+def test_any_column_settings_are_applied_or_refused():
+    def check(frame, chosen):
         assert complete(frame, columns={frame.columns[0]: chosen}).shape == frame.shape
+
+    assert share_taken(check, frames(rows=(2, 12)), options) > 0.3
 
 
 fragments = st.sampled_from(
@@ -203,9 +219,10 @@ fragments = st.sampled_from(
 )
 
 
-@seeded(80)
-@given(st.sampled_from(["", "a,b\n", "a;b\n1;2\n"]), st.lists(fragments, max_size=14))
-def test_any_text_file_is_imputed_or_refused(tmp_path_factory, start, rest):
-    (path := tmp_path_factory.mktemp("text") / "table.csv").write_bytes((start + "".join(rest)).encode())
-    with contextlib.suppress(micefleet.InputError):
+def test_any_text_file_is_imputed_or_refused(tmp_path_factory):
+    def check(start, rest):
+        (path := tmp_path_factory.mktemp("text") / "table.csv").write_bytes((start + "".join(rest)).encode())
         assert len(complete(path)) > 0
+
+    starts = st.sampled_from(["", "a,b\n", "a;b\n1;2\n", "a,b\n1,x\n,y\n3,"])
+    assert share_taken(check, starts, st.lists(fragments, max_size=14)) > 0.15
