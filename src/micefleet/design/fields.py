@@ -34,6 +34,11 @@ class Field:
     centres: np.ndarray
     scales: np.ndarray
 
+    @property
+    def binary(self) -> bool:
+        """Whether its slots hold only zeros and ones, and so take a bit each."""
+        return False
+
     def raw(self, values: Values) -> np.ndarray:
         return values[self.sources[0]][None]
 
@@ -63,6 +68,10 @@ class Fenced(Field):
 @dataclass(frozen=True)
 class Indicators(Field):
     codes: np.ndarray
+
+    @property
+    def binary(self) -> bool:
+        return True
 
     def encode(self, values: Values) -> np.ndarray:
         return (values[self.sources[0]] == self.codes[:, None]).astype(np.float32)
@@ -148,7 +157,7 @@ class Design:
 
     @property
     def _bits(self) -> int:
-        return sum(len(field.names) for field in self.fields if isinstance(field, Indicators))
+        return sum(len(field.names) for field in self.fields if field.binary)
 
     @cached_property
     def width(self) -> int:
@@ -164,7 +173,7 @@ class Design:
         """The slots of each field."""
         spans, free = [], {False: 1, True: self.numbers}
         for field in self.fields:
-            bits = isinstance(field, Indicators)
+            bits = field.binary
             spans.append(range(free[bits], free[bits] + len(field.names)))
             free[bits] = spans[-1].stop
         return spans

@@ -36,7 +36,7 @@ class Term:
     def evaluate(self, values: Values) -> np.ndarray:
         """Float64 of shape (len(names), rows), NaN where a source is NaN. It may be a view of `values`."""
         with np.errstate(all="ignore"):
-            blocks = [_products([part.evaluate(values) for part in block]) for block in self._blocks]
+            blocks = [products([part.evaluate(values) for part in block]) for block in self._blocks]
         if len(blocks) == 1:
             return blocks[0]
         return np.concatenate([np.empty((0, len(values[self.columns[0]]))), *blocks])
@@ -46,13 +46,13 @@ def other_columns(schema: Schema, outcomes: Sequence[str]) -> list[str]:
     return [column.name for column in schema.modelled if column.name not in outcomes]
 
 
-def code_terms(products: Sequence[Product], schema: Schema, margins: Mapping[str, Margin]) -> list[Term]:
+def code_terms(wanted: Sequence[Product], schema: Schema, margins: Mapping[str, Margin]) -> list[Term]:
     """Give each product just the columns that the products before it do not span."""
-    distinct = {factor.label: factor for product in products for factor in product}
+    distinct = {factor.label: factor for product in wanted for factor in product}
     factors = {label: bind_factor(factor, schema, margins) for label, factor in distinct.items()}
     spanned: set[frozenset[str]] = set()
     terms, width = [], 0
-    for product in products:
+    for product in wanted:
         own = {factor.label: factors[factor.label] for factor in product}
         pieces = [piece for piece in _pieces(own) if frozenset(piece) not in spanned]
         spanned.update(map(frozenset, pieces))
@@ -112,7 +112,7 @@ def _merged(pieces: list[_Coding]) -> list[_Coding]:
     return merged
 
 
-def _products(matrices: list[np.ndarray]) -> np.ndarray:
+def products(matrices: list[np.ndarray]) -> np.ndarray:
     """Every product of one row from each matrix, with the first matrix varying fastest."""
     result = matrices[0]
     for matrix in matrices[1:]:

@@ -17,6 +17,8 @@ DEFAULT_METHODS: dict[Kind, str] = {
     "ordinal": "polr",
     "nominal": "polyreg",
 }
+#: For a nominal column that its default does not suit.
+MATCHING = "nearest"
 _BUILT_IN = {
     "norm": "norm.Norm",
     "pmm": "pmm.PredictiveMeanMatching",

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from micefleet.design.fields import Design
+from micefleet.methods.response import Response
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise
 from micefleet.schema import Column, Kind, Margin
@@ -39,6 +40,12 @@ class Target:
     unshrunk: tuple[int, ...] = ()
     #: A slot of level codes (see `code_field`). Donors then come from the recipient's own level.
     strata: int = 0
+    #: Of a number whose method `takes_response`, if a straight line with even noise does not suit it.
+    response: Response | None = None
+
+    def spares(self, slots: np.ndarray) -> np.ndarray:
+        """The places among `slots` of those that are never shrunk."""
+        return np.flatnonzero(np.isin(slots, self.unshrunk)) if self.unshrunk else np.empty(0, np.intp)
 
 
 class Cases(NamedTuple):
@@ -150,6 +157,10 @@ class Method:
     uses_predictors: ClassVar[bool] = True
     #: Whether it finds curves and interactions without being given their terms.
     flexible: ClassVar[bool] = False
+    #: Whether it gains from the curves and products that the rows show.
+    takes_terms: ClassVar[bool] = False
+    #: Whether it follows `Target.response`.
+    takes_response: ClassVar[bool] = False
     #: Whether it rests on the order of the target's levels.
     ordered: ClassVar[bool] = False
     #: Whether its last parameter is the residual standard deviation.
@@ -188,6 +199,10 @@ class Method:
 
     def fitted_chances(self, matrix: Matrix, draw: Draw) -> np.ndarray | None:
         """Of a regression for levels: shape (len(draw.codes), rows)."""
+        return None
+
+    def residuals(self, cases: Cases, draw: Draw) -> tuple[np.ndarray, np.ndarray] | None:
+        """Of a likelihood: its slope in each score, shape (scores, rows), and each row's information."""
         return None
 
     def width_errors(self, fitted: np.ndarray, drawn: np.ndarray, levels: int) -> np.ndarray | None:

@@ -41,6 +41,7 @@ class LikelihoodMethod(Method):
     """Maximise a penalised likelihood over all rows, and draw from its normal approximation."""
 
     applies_delta = True
+    takes_terms = True
     #: Of the normal prior on slopes, which keeps a fit finite under separation.
     prior_sd: ClassVar[float] = 2.5
 
@@ -88,6 +89,8 @@ class LikelihoodMethod(Method):
         size = len(start)
         # As predictors near the events in number, the prior moves from each slope to their joint effect.
         crowding = min(max((slopes / events - 0.2) / 0.8, 0), 1)
+        shrunk = np.ones(size, bool)
+        family.split(shrunk)[0][:, training.target.spares(draw.slots)] = False
 
         def evaluate(parameters: np.ndarray, curvature: bool, share: float = 1.0) -> Sums:
             return training.total(partial(_block_sums, family, draw, parameters, curvature), share)
@@ -96,7 +99,7 @@ class LikelihoodMethod(Method):
             """The prior gives way to a slope that the rows drive far into its tail."""
             parameters = at.parameters if isinstance(at, Optimum) else at
             sds = np.maximum(self.prior_sd, np.abs(parameters) * (0 if crowding else _TAIL))
-            return (1 + slopes * crowding**2) / sds**2
+            return (1 + slopes * crowding**2 * shrunk) / sds**2
 
         solve = partial(
             maximise,
@@ -134,6 +137,13 @@ class LikelihoodMethod(Method):
         """With the family's extras."""
         coefficients, extras = self.family(draw).split(parameters)
         return matrix.scores(coefficients) + delta, extras
+
+    def residuals(self, cases: Cases, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
+        family = self.family(draw)
+        eta, extras = self.linear_predictors(cases.matrix, draw.fitted, draw)
+        first = family.derivatives(eta, response(cases, draw), extras)
+        weights = first.curvature().weights
+        return first.scores, np.mean([weights(score, score) for score in range(family.scores)], axis=0)
 
     def coefficients(self, draw: Draw) -> np.ndarray:
         return self.family(draw).split(draw.fitted)[0]

@@ -13,8 +13,9 @@ from micefleet.methods.base import (
     held_event,
     note_determinants,
 )
+from micefleet.methods.response import Response
 from micefleet.methods.sample import fall_back
-from micefleet.numerics.least_squares import rounding_gain, shrinking_least_squares
+from micefleet.numerics.least_squares import LinearFit, rounding_gain, shrinking_least_squares
 from micefleet.numerics.matrix import Matrix
 
 # In standard errors.
@@ -26,6 +27,7 @@ class LinearMethod(Method):
 
     linear = True
     has_sigma = True
+    takes_terms = True
 
     def fit(self, training: Training) -> Draw:
         for precise in (False, True):
@@ -33,35 +35,48 @@ class LinearMethod(Method):
             rows = round(cross[0, 0])
             if rows < 3:
                 return fall_back(training, f"{rows} rows are too few to fit")
-            fit = shrinking_least_squares(cross)
+            fit = shrinking_least_squares(cross, training.target.spares(training.slots))
             if not error or error * rounding_gain(cross, fit) < _NEGLIGIBLE:
                 break
-        coefficients, sigma = fit.draw(training.rng)
-        events = held_event(training, fit.factor.identified)
-        if fit.penalty:
-            events["shrunk"] = (
-                f"ridge penalty {fit.penalty:.3g}, for {len(cross) - 2} predictors in {rows} rows"
-            )
-        fitted, drawn = np.append(fit.coefficients, fit.sigma), np.append(coefficients, sigma)
-        draw = Draw(self.name, training.slots, rows, fitted, drawn, events=events)
+        draw = self.drawn_from(fit, training, rows)
         if training.starting and not fit.penalty and (spread := cross[-1, -1] - cross[0, -1] ** 2 / rows) > 0:
             note_determinants(draw, fit.coefficients[None], fit.residual_squares / spread)
         return draw
 
+    def drawn_from(self, fit: LinearFit, training: Training, rows: int) -> Draw:
+        coefficients, sigma = fit.draw(training.rng)
+        events = held_event(training, fit.factor.identified)
+        if fit.penalty:
+            events["shrunk"] = (
+                f"ridge penalty {fit.penalty:.3g}, for {len(coefficients) - 1} predictors in {rows} rows"
+            )
+        fitted, drawn = np.append(fit.coefficients, fit.sigma), np.append(coefficients, sigma)
+        return Draw(self.name, training.slots, rows, fitted, drawn, events=events)
+
     def coefficients(self, draw: Draw) -> np.ndarray:
         return draw.fitted[None, :-1]
 
-    def fitted_means(self, matrix: Matrix, target: Target, draw: Draw) -> np.ndarray:
-        return target.centre + target.scale * matrix.scores(self.coefficients(draw))[0].astype(np.float64)
+    def fitted_means(self, matrix: Matrix, target: Target, draw: Draw) -> np.ndarray | None:
+        if target.response and (target.response.scale or target.response.spikes):
+            return None
+        response = response_of(target)
+        return response.centre + response.spread * matrix.scores(self.coefficients(draw))[0].astype(
+            np.float64
+        )
 
     def parameter_names(self, target: Target, design: Design, draw: Draw) -> list[str]:
         return [*(design.names[slot] for slot in draw.slots), "sigma"]
 
     def in_own_units(self, parameters: np.ndarray, target: Target, design: Design, draw: Draw) -> np.ndarray:
-        own = parameters * target.scale
+        response = response_of(target)
+        own = parameters * response.spread
         own[:-1] = design.in_own_units(own[:-1], draw.slots)
-        own[0] += target.centre
+        own[0] += response.centre
         return own
+
+
+def response_of(target: Target) -> Response:
+    return target.response or Response(None, target.centre, target.scale)
 
 
 def predicted(matrix: Matrix, draw: Draw) -> np.ndarray:

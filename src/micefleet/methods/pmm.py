@@ -1,17 +1,22 @@
 """Predictive mean matching."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from micefleet.methods.base import Cases, Draw, Recipients, Record, Target
-from micefleet.methods.norm import LinearMethod, predicted
-from micefleet.methods.sample import any_value
+from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training, note_determinants
+from micefleet.methods.norm import LinearMethod, predicted, response_of
+from micefleet.methods.sample import any_value, fall_back
+from micefleet.methods.scores import fit_response, neighbour, neighbour_pool, strata_of
 from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
 
 DONORS = 5
 #: In residual standard deviations.
 CLOSE = 0.1
+_VERY_FAR = 0.5
+# Of the target's spread: what float32 leaves of an exact fit.
+_LEAST_SIGMA = 1e-4
 # With more donors than this, half of them are as close together as anyone could need.
 _PLENTY = 64_000
 
@@ -25,22 +30,50 @@ class PredictiveMeanMatching(LinearMethod):
        target and a predictor are seldom observed together.
     4. If that donor is not close, take one of the sqrt(donors) nearest instead, add the gap in scores to
        its value, and move to the nearest observed value.
+
+    With a `Target.response` the mean may be that of a logarithm, and further scores join it in the distance.
     """
 
     name = "pmm"
     kinds = ("continuous", "count", "datetime", "binary", "ordinal")
     uses_donors = True
+    takes_response = True
+
+    def fit(self, training: Training) -> Draw:
+        target, scores = training.target, np.empty((0, len(training.slots)))
+        if target.response is None:
+            draw = super().fit(training)
+        elif fitted := fit_response(training, target.response):
+            fit, scores, rows = fitted
+            draw = self.drawn_from(fit, training, rows)
+            # The start's rounds need to know of a column that others all but determine, on any scale.
+            if training.starting and not fit.penalty and not target.response.spikes:
+                note_determinants(draw, fit.coefficients[None], fit.sigma**2)
+        else:
+            return fall_back(training, "too few rows to fit lie outside its spikes")
+        if draw.method == self.name and (len(scores) or target.strata):
+            mean = draw.drawn[None, :-1] / max(draw.drawn[-1], _LEAST_SIGMA)
+            draw.details |= {"scores": np.concatenate([mean, scores]), "strata": target.strata}
+        return draw
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
         kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY)
         donors = cases.subset(kept)
-        return predicted(donors.matrix, draw), copies, donors.y
+        if "scores" not in draw.details:
+            return predicted(donors.matrix, draw), copies, donors.y
+        scores = donors.matrix.scores(draw.details["scores"]).T
+        return scores, copies, donors.y, strata_of(donors.matrix, draw.details["strata"])
 
     def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
-        return donor_pool(*donations)
+        if "scores" not in draw.details:
+            return donor_pool(*donations)
+        scores, _, values, strata = (part.repeat(donations[1], axis=0) for part in donations)
+        return neighbour_pool(scores, strata, values, target) | {"means": scores[:, 0].copy()}
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
-        return match(recipients, predicted(recipients.matrix, draw), draw.drawn[-1], pool)
+        if "scores" not in draw.details:
+            return match(recipients, predicted(recipients.matrix, draw), draw.drawn[-1], pool)
+        return _match_on_several(recipients, draw, pool)
 
 
 def donor_pool(scores: np.ndarray, copies: np.ndarray, values: np.ndarray) -> Record:
@@ -53,18 +86,57 @@ def match(recipients: Recipients, scores: np.ndarray, sigma: float, pool: Record
     ranked, donors, target = pool["ranked"], pool["donors"], recipients.target
     if not len(ranked):
         return any_value(recipients, pool["values"])
-    many = math.isqrt(len(ranked))
-    # Donors whose predictors were themselves imputed mostly hand back what they were given.
-    few = max(DONORS, min(math.ceil(DONORS / 2 / max(target.overlap, 1e-6)), many))
-    places = nearest(ranked, scores, max(few, recipients.reach), recipients.noise.uniform())
+    few, many = _donor_counts(recipients, len(ranked))
+    places = nearest(ranked, scores, few, recipients.noise.uniform())
     values = pool["values"].take(donors.take(places)).astype(np.float64, copy=False)
     far = np.flatnonzero(np.abs(ranked.take(places) - scores) > CLOSE * sigma)
     if len(far):
         scores = scores[far]
-        count = max(many, recipients.reach)
-        places = nearest(ranked, scores, count, recipients.noise.branch("far", far).uniform())
-        shifted = pool["values"][donors[places]] + (scores - ranked[places]).astype(np.float64) * target.scale
-        values[far] = snap(shifted, target.margin.support)
-        if beyond := np.count_nonzero((scores < ranked[0] - sigma) | (scores > ranked[-1] + sigma)):
-            recipients.tally["beyond_donors"] += int(beyond)
+        places = nearest(ranked, scores, many, recipients.noise.branch("far", far).uniform())
+        values[far] = _shifted(pool["values"][donors[places]], scores - ranked[places], target)
+        _count_beyond(recipients, scores, ranked[0] - sigma, ranked[-1] + sigma)
     return values
+
+
+def _match_on_several(recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
+    """As `match`. More donors would blur the other scores, so only a very far recipient takes them."""
+    if not len(means := pool["means"]):
+        return any_value(recipients, pool["values"])
+    scores, response = recipients.matrix.scores(draw.details["scores"]).T, response_of(recipients.target)
+    (few, many), uniforms = _donor_counts(recipients, len(means)), recipients.noise.uniform()
+    donors = neighbour(recipients, scores, pool, few, uniforms)
+    if not response.numbered and len(far := np.flatnonzero(np.abs(means[donors] - scores[:, 0]) > _VERY_FAR)):
+        uniforms = recipients.noise.branch("far", far).uniform()
+        donors[far] = neighbour(
+            replace(recipients, matrix=recipients.matrix[far]), scores[far], pool, many, uniforms
+        )
+    values, gaps = pool["values"][donors].astype(np.float64), scores[:, 0] - means[donors]
+    if not response.numbered:
+        moved = np.flatnonzero((np.abs(gaps) > CLOSE) & ~response.spiked(values).any(axis=0))
+        values[moved] = _shifted(
+            values[moved], gaps[moved] * max(draw.drawn[-1], _LEAST_SIGMA), recipients.target
+        )
+        _count_beyond(recipients, scores[moved, 0], means.min() - 1, means.max() + 1)
+    return values
+
+
+def _donor_counts(recipients: Recipients, donors: int) -> tuple[int, int]:
+    many = math.isqrt(donors)
+    # Donors whose predictors were themselves imputed mostly hand back what they were given.
+    few = max(DONORS, min(math.ceil(DONORS / 2 / max(recipients.target.overlap, 1e-6)), many))
+    return max(few, recipients.reach), max(many, recipients.reach)
+
+
+def _shifted(values: np.ndarray, gaps: np.ndarray, target: Target) -> np.ndarray:
+    response = response_of(target)
+    shifted = response.values(response.modelled(values) + gaps.astype(np.float64))
+    snapped = (response.snapped[0] <= shifted) & (shifted <= response.snapped[1])
+    return np.where(snapped, snap(shifted, target.margin.support), response.rounded(shifted))
+
+
+def _count_beyond(recipients: Recipients, scores: np.ndarray, low: float, high: float) -> None:
+    """Unless the draws are free to follow."""
+    response = response_of(recipients.target)
+    below, above = np.isinf(response.snapped)
+    if beyond := np.count_nonzero((scores < low) & below | (scores > high) & above):
+        recipients.tally["beyond_donors"] += int(beyond)

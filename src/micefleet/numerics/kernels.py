@@ -193,6 +193,18 @@ def weighted_sums(
 
 
 @kernel
+def level_sums(
+    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, levels: np.ndarray, total: np.ndarray
+) -> None:
+    """Add x[rows[i]] to total[levels[i]]."""
+    width = total.shape[1]
+    for i in range(len(rows)):
+        for j in range(0, width, LANES):
+            at = levels[i] * width + j
+            store(total, at, plus(load(total, at), like(total, _strip(x, flags, rows[i], j))))
+
+
+@kernel
 def replace(
     x: np.ndarray,
     flags: np.ndarray,

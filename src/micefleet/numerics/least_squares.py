@@ -3,11 +3,12 @@
 Throughout, `cross` is the cross-product matrix of (intercept, predictors, target).
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from micefleet.numerics.linalg import Cholesky, varying
+from micefleet.numerics.linalg import DEPENDENT, Cholesky, varying
 
 
 @dataclass(frozen=True)
@@ -29,26 +30,44 @@ class LinearFit:
         return self.coefficients + sigma * self.factor.deviate(rng), sigma
 
 
-def least_squares(cross: np.ndarray, penalty: float = 0.0) -> LinearFit:
+def least_squares(
+    cross: np.ndarray, penalty: float = 0.0, spared: Sequence[int] = (), dependent: float = DEPENDENT
+) -> LinearFit:
+    """The penalty falls on every column but those `spared`, the intercept among them."""
     gram, moments, allowed = cross[:-1, :-1], cross[-1, :-1], None
+    spared = list(spared)
     if penalty:
-        allowed = varying(gram)
-        allowed[0] = True
-        gram = gram + np.diag(np.r_[0.0, np.full(len(gram) - 1, penalty)])
-    factor = Cholesky.of(gram, allowed)
+        allowed, penalties = varying(gram), np.full(len(gram), penalty)
+        allowed[0], penalties[spared] = True, 0
+        gram = gram + np.diag(penalties)
+    factor = Cholesky.of(gram, allowed, dependent)
     coefficients = factor.solve(moments)
     residual_squares = max(float(cross[-1, -1] - coefficients @ moments), 0.0)
-    df = float(cross[0, 0]) - (1 if penalty else len(factor.active))
+    df = float(cross[0, 0]) - (factor.identified[spared].sum() if penalty else len(factor.active))
     return LinearFit(coefficients, residual_squares, df, factor, penalty)
 
 
-def shrinking_least_squares(cross: np.ndarray) -> LinearFit:
-    """Least squares, or ridge regression where there are under two rows for each parameter."""
-    plain = least_squares(cross)
+def shrinking_least_squares(
+    cross: np.ndarray, spared: Iterable[int] = (), dependent: float = DEPENDENT
+) -> LinearFit:
+    """Least squares, or ridge regression where there are under two rows for each parameter.
+
+    The predictors that are `spared` keep their full effects, as long as the rows suffice for them.
+    """
+    plain = least_squares(cross, dependent=dependent)
     slopes = len(plain.factor.active) - 1
     if plain.df > slopes or cross[0, 0] < 2 or not slopes:
         return plain
-    return least_squares(cross, _likeliest_penalty(cross))
+    kept = [0, *spared]
+    if 2 * len(kept) > cross[0, 0]:
+        kept = [0]
+    return least_squares(cross, _likeliest_penalty(cross, kept), kept, dependent)
+
+
+def partial_out(cross: np.ndarray, known: Sequence[int] | np.ndarray) -> np.ndarray:
+    """The cross-products of what the `known` columns leave unexplained of every column."""
+    links = cross[known]
+    return cross - links.T @ Cholesky.of(links[:, known]).inverse() @ links
 
 
 def rounding_gain(cross: np.ndarray, fit: LinearFit) -> float:
@@ -60,10 +79,10 @@ def rounding_gain(cross: np.ndarray, fit: LinearFit) -> float:
     return float(cross[0, 0] ** 0.5 / unexplained)
 
 
-def _likeliest_penalty(cross: np.ndarray) -> float:
+def _likeliest_penalty(cross: np.ndarray, spared: Sequence[int]) -> float:
     """The ridge penalty with the highest marginal likelihood."""
-    rows = cross[0, 0]
-    centred = cross[1:, 1:] - np.outer(cross[0, 1:], cross[0, 1:]) / rows
+    rows, others = cross[0, 0] - len(spared) + 1, np.setdiff1d(np.arange(len(cross)), spared)
+    centred = partial_out(cross, spared)[np.ix_(others, others)]
     spectrum, directions = np.linalg.eigh(centred[:-1, :-1])
     spectrum = np.maximum(spectrum, 0)
     # With more predictors than rows the likelihood can peak at interpolation, which leaves no residual.

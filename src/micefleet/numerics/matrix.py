@@ -139,6 +139,13 @@ class Matrix:
         kernels.weighted_sums(matrix.x.numbers, matrix.x.flags, matrix.rows, self._cast(weights), total)
         return total[:, matrix.slots]
 
+    def level_sums(self, levels: np.ndarray, count: int) -> np.ndarray:
+        """The sum of the rows at each of `count` levels: shape (count, columns), in float64."""
+        matrix = self.compact()
+        total = np.zeros((count, matrix.x.width))
+        kernels.level_sums(matrix.x.numbers, matrix.x.flags, matrix.rows, levels.astype(np.intp), total)
+        return total[:, matrix.slots]
+
     @property
     def _dtype(self) -> np.dtype:
         return self.x.numbers.dtype

@@ -3,11 +3,12 @@
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from micefleet.design import factors, splines, terms
+from micefleet.design import curves, factors, splines, terms
 from micefleet.design import fields as design
 from micefleet.design.expressions import Expression
 from micefleet.grammar import Node
 from micefleet.methods import Record, Target
+from micefleet.methods.response import Response
 from micefleet.notes import Note
 from micefleet.sampler import plan
 from micefleet.schema import Column, Margin, Schema
@@ -29,6 +30,12 @@ _PARTS: dict[str, Any] = {
     "indicator field": design.Indicators,
     "term field": design.TermField,
     "level means": design.LevelMeans,
+    "curve field": curves.CurveField,
+    "smooth": curves.Smooth,
+    "points": curves.Points,
+    "waves": curves.Waves,
+    "log scale": curves.LogScale,
+    "response": Response,
     "term": terms.Term,
     "numbers": factors.Numbers,
     "levels": factors.Levels,

@@ -1,11 +1,71 @@
-"""Curves, interactions and scales that the rows show."""
+"""Curves, interactions and scales that the rows show, added to a plan of straight lines.
 
-from collections.abc import Callable
+A pilot chain completes a sample. Each column's model is searched for what it lacks, the pilot goes on with
+the better models, and the search is repeated while it finds more.
+"""
 
+from collections.abc import Callable, Collection
+
+from micefleet.methods import MATCHING, method_named
 from micefleet.planning.rows import Sample
+from micefleet.planning.shapes.labels import Shapes, read_labels
+from micefleet.planning.shapes.pilot import Pilot, candidates_in, observe
+from micefleet.planning.shapes.reshape import possible, reshape
+from micefleet.planning.shapes.screen import Screen
+from micefleet.planning.shapes.search import Search
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Settings
 
+_MOST_LOOKS = 3
+# Design columns that all shapes together may add.
+_MOST_ADDED = 512
+_CHEAP_LEVELS = 4
 
-def add_shapes(plan: Plan, settings: Settings, sample: Callable[[], Sample]) -> Plan:
-    return plan
+
+def add_shapes(
+    plan: Plan, settings: Settings, sample: Callable[[], Sample], known: Collection[str] = ()
+) -> Plan:
+    """The `known` columns have their shapes among the pinned ones, and are not searched."""
+    pinned, barred = (read_labels(getattr(settings, key), plan.schema, key) for key in ("pin", "ignore"))
+    searched = [
+        name
+        for name, step in plan.steps.items()
+        if "shapes" in settings.discover
+        and name not in known
+        and method_named(step.target.method).takes_terms
+        and not step.named_terms
+    ]
+    if not (searched or pinned):
+        return plan
+    observed = observe(plan, sample())
+    candidates = candidates_in(plan, observed)
+    shapes: Shapes = {
+        name: possible(plan, step, pinned.get(name, set()) - barred.get(name, set()), candidates)
+        for name, step in plan.steps.items()
+    }
+    shaped, pilot, waiting = reshape(plan, shapes, candidates), None, searched
+    # A large multinomial model is fitted only once matching has had its chance.
+    costly = {
+        name
+        for name in searched
+        if (target := plan.steps[name].target).column.kind == "nominal"
+        and len(target.column.levels) > _CHEAP_LEVELS
+        and not target.named
+        and target.method != MATCHING
+    }
+    for look in range(_MOST_LOOKS if len(observed.identities) else 0):
+        if not waiting:
+            break
+        pilot = Pilot(shaped, observed, pilot, set() if look else costly)
+        screen, changed = Screen(pilot.block, candidates), []
+        room = _MOST_ADDED - (shaped.design.size - plan.design.size)
+        for name in waiting:
+            search = Search(
+                pilot, screen, candidates, shaped.steps[name], shapes[name], barred.get(name, set())
+            )
+            if (found := search.run(not look, room)) != shapes[name]:
+                shapes[name], room = found, room - search.width(found - shapes[name])
+                changed.append(name)
+        shaped = reshape(plan, shapes, candidates) if changed else shaped
+        waiting = [name for name in waiting if name in changed or (name in costly and not look)]
+    return shaped

@@ -1,0 +1,140 @@
+"""Scores on which donors are matched, and the search among them.
+
+Each score is a regression of some function of the target, in units of what that regression leaves
+unexplained. So a score counts in the distance by how much it tells.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from micefleet.methods.base import Cases, Recipients, Record, Target, Training
+from micefleet.methods.response import Response
+from micefleet.numerics import neighbours
+from micefleet.numerics.least_squares import LinearFit, shrinking_least_squares
+from micefleet.numerics.linalg import Cholesky
+from micefleet.numerics.matrix import Matrix
+
+_MOST_MODES = 3
+# Below this many products, float64 costs nothing that matters.
+_FEW_PRODUCTS = 5_000_000
+
+
+def discriminants(gram: np.ndarray, sums: np.ndarray, most: int) -> np.ndarray:
+    """Fisher's, best first, from the rows' cross-products and their sums by level: shape (scores, slots).
+
+    Each is weighted by how much better than chance it separates the levels.
+    """
+    sums = sums[sums[:, 0] > 0]
+    rows, levels = gram[0, 0], len(sums)
+    if len(gram) == 1 or not 1 < levels < rows:
+        return np.empty((0, len(gram)))
+    grand = np.outer(gram[0, 1:], gram[0, 1:]) / rows
+    between = (sums[:, 1:].T / sums[:, 0]) @ sums[:, 1:] - grand
+    total = gram[1:, 1:] - grand
+    scales = np.maximum(total.diagonal(), 1e-6) ** -0.5
+    spectrum, axes = np.linalg.eigh(total * scales * scales[:, None])
+    real = spectrum > 1e-6
+    whitening = scales[:, None] * axes[:, real] / np.sqrt(spectrum[real])
+    shares, directions = np.linalg.eigh(whitening.T @ between @ whitening)
+    chance, kept = (levels - 1) / (rows - 1), slice(None, -1 - min(most, levels - 1), -1)
+    signal = np.clip((shares[kept] - chance) / (1 - chance), 1e-6, 0.9999)
+    weights = (whitening @ directions[:, kept] * np.sqrt(rows * signal / (1 - signal))).T
+    return np.column_stack([-weights @ gram[0, 1:] / rows, weights])
+
+
+def bordered(gram: np.ndarray, matrix: Matrix, y: np.ndarray) -> np.ndarray:
+    """The cross-products `gram` of the predictors, with those of the target after them."""
+    cross = np.empty((len(gram) + 1, len(gram) + 1))
+    cross[:-1, :-1], cross[-1, -1] = gram, y @ y
+    cross[-1, :-1] = cross[:-1, -1] = matrix.weighted_sums(y[None])[0]
+    return cross
+
+
+def fit_response(training: Training, response: Response) -> tuple[LinearFit, np.ndarray, int] | None:
+    """The fit of the mean, the drawn coefficients of every further score, and the rows; None if too few."""
+    cross, spiked = training.total(partial(_mean_sums, response))
+    if cross[0, 0] < 3:
+        return None
+    fit = shrinking_least_squares(cross, training.target.spares(training.slots), dependent=1e-6)
+    plain, scores = cross[:-1, :-1], [np.empty((0, len(training.slots)))]
+    gram = plain if spiked is None else plain + spiked
+    if response.spikes or response.uneven or response.cuts:
+        sizes, spikes, bins = training.total(partial(_score_sums, response, fit.coefficients))
+        if response.uneven:
+            scores.append(_drawn_scores(plain, sizes[None, :-1], sizes[-1:], training.rng))
+        if response.spikes:
+            scores.append(_drawn_scores(gram, spikes, spikes[:, 0], training.rng))
+        if response.cuts:
+            scores.append(discriminants(gram, bins, _MOST_MODES))
+    return fit, np.concatenate(scores)[: neighbours.MOST_SCORES - 1], round(gram[0, 0])
+
+
+def _mean_sums(response: Response, cases: Cases) -> tuple[np.ndarray, np.ndarray | None]:
+    precise, others = len(cases.matrix) * len(cases.matrix.slots) ** 2 < _FEW_PRODUCTS, None
+    if response.spikes:
+        spiked = np.isin(cases.y, response.spikes)
+        others, cases = cases.matrix[spiked].gram(precise=precise), cases.subset(~spiked)
+    return bordered(cases.matrix.gram(precise=precise), cases.matrix, response.modelled(cases.y)), others
+
+
+def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> tuple[Any, ...]:
+    y, matrix, sizes, spikes, bins = cases.y, cases.matrix, None, None, None
+    spiked = response.spiked(y)
+    if response.uneven:
+        errors = np.abs(response.modelled(y) - matrix.scores(coefficients[None])[0]) * ~spiked.any(axis=0)
+        sizes = np.append(matrix.weighted_sums(errors[None]), errors @ errors)
+    if response.spikes:
+        spikes = matrix.weighted_sums(spiked)
+    if response.cuts:
+        bins = matrix.level_sums(response.bins(y), len(response.cuts) + 1)
+    return sizes, spikes, bins
+
+
+def _drawn_scores(
+    gram: np.ndarray, moments: np.ndarray, squares: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    factor, scores = Cholesky.of(gram, dependent=1e-6), []
+    for moment, total in zip(moments, squares, strict=True):
+        coefficients = factor.solve(moment)
+        left = max(total - coefficients @ moment, 1e-4 * total, 1e-12)
+        scores.append(
+            coefficients / (left / max(gram[0, 0] - len(factor.active), 1)) ** 0.5 + factor.deviate(rng)
+        )
+    return np.array(scores)
+
+
+def strata_of(matrix: Matrix, slot: int) -> np.ndarray:
+    """Each row's stratum from 1, or 0 if it has none."""
+    if not slot:
+        return np.zeros(len(matrix), np.int32)
+    return Matrix(matrix.x, matrix.rows, np.array([slot])).dense()[:, 0].astype(np.int32)
+
+
+def neighbour_pool(scores: np.ndarray, strata: np.ndarray, values: np.ndarray, target: Target) -> Record:
+    """`scores` has shape (donors, scores), with a row for each copy of a donor."""
+    pool: Record = {"tree": neighbours.grow(neighbours.points(scores)), "values": values}
+    if target.strata:
+        sizes = np.append(np.bincount(strata, minlength=1), 0)
+        sizes[0] = 0
+        pool |= {"strata": neighbours.grow(neighbours.points(scores, strata)), "sizes": sizes}
+    return pool
+
+
+def neighbour(
+    recipients: Recipients, scores: np.ndarray, pool: Record, count: int, uniforms: np.ndarray
+) -> np.ndarray:
+    """One of the `count` nearest donors to each recipient, from its own stratum if that has any."""
+    counts = np.full(len(scores), count)
+    if "strata" not in pool:
+        return neighbours.pick(pool["tree"], neighbours.points(scores), counts, uniforms)
+    strata = strata_of(recipients.matrix, recipients.target.strata)
+    sizes, donors = pool["sizes"].take(strata, mode="clip"), np.empty(len(scores), np.int32)
+    own = sizes > 0
+    cells = neighbours.points(scores[own], strata[own])
+    donors[own] = neighbours.pick(pool["strata"], cells, np.minimum(sizes[own], count), uniforms[own])
+    donors[~own] = neighbours.pick(
+        pool["tree"], neighbours.points(scores[~own]), counts[~own], uniforms[~own]
+    )
+    return donors

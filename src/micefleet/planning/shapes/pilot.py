@@ -1,0 +1,93 @@
+"""One short chain on the sample, so that shapes are looked for among completed predictors."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from micefleet.methods import DEFAULT_METHODS, MATCHING, Cases, Draw, method_named
+from micefleet.numerics.sums import tree_total
+from micefleet.planning.rows import Sample
+from micefleet.planning.shapes.candidates import Candidates
+from micefleet.planning.shapes.reshape import CandidatesOf
+from micefleet.sampler.block import Block, Memory, Observed, as_working
+from micefleet.sampler.chain import Chain
+from micefleet.sampler.plan import Plan, Step
+from micefleet.sampler.shard import Fill, Question, Shard, fill_determined
+
+
+def observe(plan: Plan, sample: Sample) -> Observed:
+    """The rows of the sample that models may learn from."""
+
+    def of(rows: np.ndarray | slice) -> Observed:
+        values = {}
+        for name, cells in sample.values.items():
+            column = plan.schema[name]
+            values[name] = (
+                np.nan_to_num(cells[rows], nan=-1).astype(column.dtype) if column.categorical else cells[rows]
+            )
+        return Observed.of(plan, 0, sample.places[rows], values, Memory())
+
+    every = of(slice(None))
+    return every if every.fittable is None else of(every.fittable)
+
+
+def candidates_in(plan: Plan, observed: Observed) -> CandidatesOf:
+    @cache
+    def candidates(name: str) -> Candidates:
+        values, rule = as_working(observed.values[name]), plan.rules[name]
+        usable = ~np.isnan(values) & (values != rule.otherwise if name in plan.steps else True)
+        return Candidates(plan.schema[name], plan.margins[name], values[usable])
+
+    return candidates
+
+
+class Pilot:
+    def __init__(self, plan: Plan, observed: Observed, earlier: "Pilot | None", matched: set[str]) -> None:
+        """Goes on from the values of an `earlier` one. The `matched` columns are spared a costly fit."""
+        self.steps = {name: _on_sample(step, observed, name in matched) for name, step in plan.steps.items()}
+        swept = {name: step for name, step in self.steps.items() if name in observed.gaps}
+        self.plan = replace(
+            plan,
+            margins=plan.margins | {name: step.target.margin for name, step in self.steps.items()},
+            steps=swept,
+            start_order=tuple(name for name in plan.start_order if name in swept),
+            outcome=plan.outcome and _on_sample(plan.outcome, observed, False),
+            # The same shapes for every seed.
+            seed=0,
+            blocks=1,
+        )
+        self.block = Block(self.plan, observed, Memory())
+        if earlier:
+            self.block.imputed = earlier.block.imputed
+        else:
+            fill_determined(self.block)
+        self.block.encode()
+        self._shard = Shard(self.plan, [self.block])
+        self.chain = Chain(self.plan, 0, self)
+        self.chain.sweeps = earlier.chain.sweeps if earlier else -1
+        if any(self.plan.changing[step.slots].any() for step in self.steps.values()):
+            for _ in range(1 if earlier else 2):
+                self.chain.sweep()
+
+    def step(self, fill: Fill | None, query: Question | None) -> Any:
+        return tree_total(self._shard.step(fill, query))
+
+    def cases(self, step: Step) -> Cases:
+        return self.block.cases(step.name, step.slots, completed=step.fits_completed)
+
+    def draw(self, step: Step) -> Draw:
+        return self.chain.fit(step, max(self.chain.sweeps, 1)).draw
+
+
+def _on_sample(step: Step, observed: Observed, matched: bool) -> Step:
+    target, column, margin = step.target, step.target.column, step.target.margin
+    if column.categorical:
+        codes = observed.values[step.name]
+        margin = replace(margin, counts=np.bincount(codes[codes >= 0], minlength=len(column.levels)))
+    method = MATCHING if matched else target.method
+    if not method_named(method).takes_terms and method_named(method).uses_predictors:
+        # Trees, or another package's method. A plain one completes the sample well enough.
+        method = MATCHING if column.categorical else DEFAULT_METHODS[column.kind]
+    return replace(step, target=replace(target, margin=margin, method=method, delta=0.0))
