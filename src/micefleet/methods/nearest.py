@@ -7,7 +7,7 @@ import numpy as np
 from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
 from micefleet.methods.pmm import DONORS
 from micefleet.methods.sample import any_value, fall_back
-from micefleet.methods.scores import discriminants, neighbour, neighbour_pool, strata_of
+from micefleet.methods.scores import discriminants, gram_in, neighbour, neighbour_pool, strata_of
 from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.neighbours import MOST_SCORES
 
@@ -17,12 +17,13 @@ class Nearest(Method):
 
     name = "nearest"
     kinds = ("binary", "ordinal", "nominal")
+    linear = True
     uses_donors = True
     takes_terms = True
 
     def fit(self, training: Training) -> Draw:
         target = training.target
-        gram, sums = training.total(partial(_level_sums, len(target.column.levels)))
+        gram, sums = gram_in(training), training.total(partial(_level_sums, len(target.column.levels)))
         if not len(scores := discriminants(gram, sums, MOST_SCORES)) and not target.strata:
             return fall_back(training, "no predictor can tell the levels apart")
         details = {"scores": scores if len(scores) else np.zeros((1, len(gram))), "strata": target.strata}
@@ -46,5 +47,5 @@ class Nearest(Method):
         return pool["values"][donors].astype(np.float64)
 
 
-def _level_sums(levels: int, cases: Cases) -> tuple[np.ndarray, np.ndarray]:
-    return cases.matrix.gram(precise=False), cases.matrix.level_sums(cases.y, levels)
+def _level_sums(levels: int, cases: Cases) -> np.ndarray:
+    return cases.matrix.level_sums(cases.y, levels)

@@ -17,8 +17,8 @@ from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matrix import Matrix
 
 _MOST_MODES = 3
-# Below this many products, float64 costs nothing that matters.
-_FEW_PRODUCTS = 5_000_000
+# Sums in float32 have seven digits.
+_REPEATS = 1e-6
 
 
 def discriminants(gram: np.ndarray, sums: np.ndarray, most: int) -> np.ndarray:
@@ -44,22 +44,31 @@ def discriminants(gram: np.ndarray, sums: np.ndarray, most: int) -> np.ndarray:
     return np.column_stack([-weights @ gram[0, 1:] / rows, weights])
 
 
-def bordered(gram: np.ndarray, matrix: Matrix, y: np.ndarray) -> np.ndarray:
-    """The cross-products `gram` of the predictors, with those of the target after them."""
-    cross = np.empty((len(gram) + 1, len(gram) + 1))
-    cross[:-1, :-1], cross[-1, -1] = gram, y @ y
-    cross[-1, :-1] = cross[:-1, -1] = matrix.weighted_sums(y[None])[0]
+def gram_in(training: Training) -> np.ndarray:
+    """The predictors' cross-products. Scores need few digits, since donors and recipients share any error."""
+    return training.cross_products(False)[0][:-1, :-1]
+
+
+def target_sums(matrix: Matrix, y: np.ndarray) -> np.ndarray:
+    return np.append(matrix.weighted_sums(y[None]), y @ y)
+
+
+def bordered(gram: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """The cross-products of the predictors and, after them, those that `target_sums` gave."""
+    cross = np.empty((len(sums), len(sums)))
+    cross[:-1, :-1], cross[-1], cross[:, -1] = gram, sums, sums
     return cross
 
 
 def fit_response(training: Training, response: Response) -> tuple[LinearFit, np.ndarray, int] | None:
     """The fit of the mean, the drawn coefficients of every further score, and the rows; None if too few."""
-    cross, spiked = training.total(partial(_mean_sums, response))
-    if cross[0, 0] < 3:
+    gram = gram_in(training)
+    moments, outside = training.total(partial(_mean_sums, response))
+    plain = gram if outside is None else outside
+    if plain[0, 0] < 3:
         return None
-    fit = shrinking_least_squares(cross, training.target.spares(training.slots), dependent=1e-6)
-    plain, scores = cross[:-1, :-1], [np.empty((0, len(training.slots)))]
-    gram = plain if spiked is None else plain + spiked
+    fit = shrinking_least_squares(bordered(plain, moments), training.target.spares(training.slots), _REPEATS)
+    scores = [np.empty((0, len(training.slots)))]
     if response.spikes or response.uneven or response.cuts:
         sizes, spikes, bins = training.total(partial(_score_sums, response, fit.coefficients))
         if response.uneven:
@@ -72,11 +81,12 @@ def fit_response(training: Training, response: Response) -> tuple[LinearFit, np.
 
 
 def _mean_sums(response: Response, cases: Cases) -> tuple[np.ndarray, np.ndarray | None]:
-    precise, others = len(cases.matrix) * len(cases.matrix.slots) ** 2 < _FEW_PRODUCTS, None
+    """With spikes, also the cross-products of the other rows."""
+    gram = None
     if response.spikes:
-        spiked = np.isin(cases.y, response.spikes)
-        others, cases = cases.matrix[spiked].gram(precise=precise), cases.subset(~spiked)
-    return bordered(cases.matrix.gram(precise=precise), cases.matrix, response.modelled(cases.y)), others
+        cases = cases.subset(~np.isin(cases.y, response.spikes))
+        gram = cases.matrix.gram(precise=False)
+    return target_sums(cases.matrix, response.modelled(cases.y)), gram
 
 
 def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> tuple[Any, ...]:
@@ -84,7 +94,7 @@ def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> t
     spiked = response.spiked(y)
     if response.uneven:
         errors = np.abs(response.modelled(y) - matrix.scores(coefficients[None])[0]) * ~spiked.any(axis=0)
-        sizes = np.append(matrix.weighted_sums(errors[None]), errors @ errors)
+        sizes = target_sums(matrix, errors)
     if response.spikes:
         spikes = matrix.weighted_sums(spiked)
     if response.cuts:
@@ -95,7 +105,7 @@ def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> t
 def _drawn_scores(
     gram: np.ndarray, moments: np.ndarray, squares: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    factor, scores = Cholesky.of(gram, dependent=1e-6), []
+    factor, scores = Cholesky.of(gram, dependent=_REPEATS), []
     for moment, total in zip(moments, squares, strict=True):
         coefficients = factor.solve(moment)
         left = max(total - coefficients @ moment, 1e-4 * total, 1e-12)

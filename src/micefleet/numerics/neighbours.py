@@ -23,8 +23,8 @@ from micefleet.numerics.jit import (
 MOST_SCORES = LANES - 1
 # Further than any two scores lie apart, and a power of two, so that codes stay exact.
 _STRATUM = 2.0**20
-_LEAF = 64
-_FEWEST = 12
+_LEAF = 32
+_FEWEST = 8
 # A choice among more donors than this is as good from a whole branch.
 _MOST_RANKED = 24
 _START, _STOP, _LANE, _CHILD = range(4)

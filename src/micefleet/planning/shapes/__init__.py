@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 
 from micefleet.methods import MATCHING, method_named
 from micefleet.planning.rows import Sample
-from micefleet.planning.shapes.labels import Shapes, read_labels
+from micefleet.planning.shapes.labels import LASTING, WITHIN, Shapes, read_labels
 from micefleet.planning.shapes.pilot import Pilot, candidates_in, observe
-from micefleet.planning.shapes.reshape import possible, reshape
+from micefleet.planning.shapes.reshape import possible, reshape, without_terms
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.search import Search
 from micefleet.sampler.plan import Plan
@@ -53,6 +53,7 @@ def add_shapes(
         and not target.named
         and target.method != MATCHING
     }
+    given = {name: set(own) for name, own in shapes.items()}
     for look in range(_MOST_LOOKS if len(observed.identities) else 0):
         if not waiting:
             break
@@ -60,10 +61,14 @@ def add_shapes(
         screen, changed = Screen(pilot.block, candidates), []
         room = _MOST_ADDED - (shaped.design.size - plan.design.size)
         for name in waiting:
-            search = Search(
-                pilot, screen, candidates, shaped.steps[name], shapes[name], barred.get(name, set())
-            )
-            if (found := search.run(not look, room)) != shapes[name]:
+            step, own = shaped.steps[name], shapes[name]
+            if look == 1 and shaped.changing[step.slots].any():
+                # The first look saw predictors filled by straight lines, and may have found their faults.
+                own = own & (given[name] | LASTING) | {shape for shape in own if shape[0].kind == WITHIN}
+                step = without_terms(shaped, step, shapes[name] - own)
+            search = Search(pilot, screen, candidates, step, own, barred.get(name, set()))
+            found = search.run(not look, room)
+            if found != own or own != shapes[name]:
                 shapes[name], room = found, room - search.width(found - shapes[name])
                 changed.append(name)
         shaped = reshape(plan, shapes, candidates) if changed else shaped

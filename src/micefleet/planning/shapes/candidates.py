@@ -63,7 +63,8 @@ class Candidates:
         if len(self.values) < 5 or self.is_time or len(values) < 20:
             return {}
         low, middle, high = _at(values, (0.05, 0.5, 0.95))
-        below, above, scales = middle - low, high - middle, {}
+        below, above = middle - low, high - middle
+        scales: dict[Shape, LogScale] = {}
         if max(below, above) <= _SKEWED * min(below, above) or low == high:
             return {}
         sign, edge = (1, values[0]) if above > below else (-1, values[-1])
@@ -164,7 +165,7 @@ class Candidates:
             soft = self.counts[[0, -1]] <= max(2, 0.002 * len(self.ordered))
             if scale:
                 soft[int(scale.sign < 0)] = False
-            reach = (3 if scale else 1) * (high - low)
+            reach = high - low
             least, most = self._legal_range(low)
             limits = max(low - soft[0] * reach, least), min(high + soft[1] * reach, most)
             snapped = (low if soft[0] else -np.inf, high if soft[1] else np.inf)

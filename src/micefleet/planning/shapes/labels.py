@@ -40,6 +40,8 @@ LOG, SHIFTED_LOG, SPIKES, UNEVEN, MODES, CLOSE_FIT, MATCHED = _OF_TARGET = tuple
         "matching",
     )
 )
+#: Those that the observed values decide, whatever fills the gaps of other columns.
+LASTING = {LOG, SHIFTED_LOG, SPIKES, MATCHED}
 WITHIN, UNSHRUNK = "within", "unshrunk"
 
 

@@ -68,7 +68,7 @@ class Pilot:
         self.chain = Chain(self.plan, 0, self)
         self.chain.sweeps = earlier.chain.sweeps if earlier else -1
         if any(self.plan.changing[step.slots].any() for step in self.steps.values()):
-            for _ in range(1 if earlier else 2):
+            for _ in range(2):
                 self.chain.sweep()
 
     def step(self, fill: Fill | None, query: Question | None) -> Any:
@@ -78,6 +78,7 @@ class Pilot:
         return self.block.cases(step.name, step.slots, completed=step.fits_completed)
 
     def draw(self, step: Step) -> Draw:
+        step = replace(self.steps[step.name], slots=step.slots)
         return self.chain.fit(step, max(self.chain.sweeps, 1)).draw
 
 

@@ -112,5 +112,12 @@ def reshape(plan: Plan, shapes: Shapes, candidates: CandidatesOf) -> Plan:
     )
 
 
+def without_terms(plan: Plan, step: Step, shapes: set[Shape]) -> Step:
+    dropped = {labels.spelled(shape) for shape in shapes}
+    fields = enumerate(plan.design.fields)
+    numbers = (number for number, field in fields if isinstance(field, CurveField) and field.label in dropped)
+    return replace(step, slots=step.slots[~np.isin(step.slots, plan.design.slots(numbers)[1:])])
+
+
 def _sources(fields: Iterable[Field]) -> set[str]:
     return {source for field in fields for source in field.sources}

@@ -15,9 +15,9 @@ from micefleet.sampler.block import Block, Current
 
 # Of the exact test's bar. The look ignores the model's other columns, and so understates a term.
 _LENIENCE = 0.5
-_MOST_TRIED = 128
+_MOST_TRIED = 72
 _MOST_CROSSED = 72
-_WIDEST_PRODUCT = 48
+_WIDEST_PRODUCT = 24
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _Stack:
 
     cells: np.ndarray
     spans: dict[str, slice]
-    #: Combinations of the cells: for each curve but the column itself, orthonormal and beyond a straight line.
+    #: Combinations of the cells: orthonormal for each curve, and beyond what a straight line spans.
     unit: np.ndarray
     firsts: np.ndarray
     widths: np.ndarray
@@ -92,7 +92,7 @@ class Screen:
             looks.append(self._products([*curved, *parts], spread, len(rows)))
         ranked = []
         for shapes, statistics, widths in looks:
-            merits = statistics / bar.height(widths * len(residuals), len(shapes), len(rows))
+            merits = statistics / bar.height(widths, len(residuals), len(shapes), len(rows))
             # Among related predictors a look sees little, so a model that has shapes gets a wider search.
             for at in np.flatnonzero(merits > (_LENIENCE / 3 if curved else _LENIENCE)).tolist():
                 shape = labels.product(*shapes[at]) if len(shapes[at]) == 2 else shapes[at]
@@ -136,7 +136,7 @@ class Screen:
             np.outer(sizes, sizes),
         )
         first, second = np.nonzero(np.triu((names[:, None] != names) & (widths <= _WIDEST_PRODUCT)))
-        shapes = [
+        shapes: list[Shape] = [
             (kept[one], kept[other]) for one, other in zip(first.tolist(), second.tolist(), strict=True)
         ]
         return shapes, statistics[first, second], widths[first, second]

@@ -7,7 +7,7 @@ import numpy as np
 
 from micefleet.methods import MATCHING, Cases, method_named
 from micefleet.methods.response import Response
-from micefleet.methods.scores import bordered, discriminants
+from micefleet.methods.scores import bordered, discriminants, target_sums
 from micefleet.numerics.linalg import Cholesky
 from micefleet.planning.shapes import labels
 from micefleet.planning.shapes.candidates import MOST_VALUES
@@ -16,15 +16,16 @@ from micefleet.planning.shapes.labels import Part, Shape
 from micefleet.planning.shapes.levels import matching_shapes
 from micefleet.planning.shapes.pilot import Pilot
 from micefleet.planning.shapes.reshape import CandidatesOf
+from micefleet.planning.shapes.scales import better_scale
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.selection import Bar, Trial, residuals_on, select, whitened
 from micefleet.sampler.block import Current
 from micefleet.sampler.plan import Step
 
 _FEWEST_ROWS = 40
-_MOST_ROWS = 16_000
+_MOST_ROWS = 14_000
 _ROWS_PER_SLOT = 6
-_MOST_SLOTS = 96
+_MOST_SLOTS = 40
 _MOST_COLUMNS = 32
 # A straight line is given the benefit of the doubt. Once it is known to be wrong, a missed term costs more
 # than an idle one.
@@ -32,7 +33,6 @@ _STRAIGHT, _SHAPED = Bar(alarm=0.008, gain=0.002), Bar(alarm=0.05, gain=0.0007)
 _FURTHER_SCORE, _ITS_TERMS = Bar(alarm=0.004, gain=0.006), Bar(alarm=0.01, gain=0.004)
 # A column with a smaller share of gaps than this must gain more, in proportion.
 _FEW_GAPS = 0.03
-_RISING_SPREAD = 2.5
 _CLOSE_FIT = 0.01
 # A multinomial model that needs curves is matched instead, past so many parameters.
 _MOST_PARAMETERS = 300
@@ -164,7 +164,7 @@ class Search:
         return _SHAPED if any(map(labels.is_term, self.shapes)) else _STRAIGHT
 
     def _likelihood(self) -> None:
-        draw = self.pilot.draw(self.pilot.steps[self.step.name])
+        draw = self.pilot.draw(self.step)
         if (found := method_named(draw.method).residuals(self.cases, draw)) is None:
             return
         residuals, weights = found
@@ -174,8 +174,9 @@ class Search:
         )
         if not matchable:
             self._room = min(self._room, _MOST_PARAMETERS // len(residuals) - len(self.step.slots))
-        if self._terms(self.cases, residuals, self._bar, weights + 1e-6) and matchable:
-            if len(residuals) * (len(self.step.slots) + self.width(self._added)) > _MOST_PARAMETERS:
+        if self._terms(self.cases, residuals, self._bar, weights + 1e-6):
+            parameters = len(residuals) * (len(self.step.slots) + self.width(self._added))
+            if matchable and parameters > _MOST_PARAMETERS:
                 self._adopt(labels.MATCHED)
 
     def _number(self, first: bool) -> None:
@@ -230,30 +231,20 @@ class Search:
         return y - matrix.scores(coefficients[None])[0]
 
     def _choose_scale(self) -> None:
-        """A logarithm, if the spread grows along the long tail and the mean is no straighter without it."""
         own, cases = self.candidates(self.step.name), self._outside_spikes()
         scales = {shape: scale for shape, scale in own.scales.items() if shape not in self.barred}
         if not scales or self.shapes.intersection(own.scales):
             return
-        plain, y = self._design(cases), cases.y
-        logged = [(Part("log", name),) for name in self._columns if "log" in self.candidates(name).curves]
-        design = np.concatenate([plain, *(self.screen.cells(shape, cases.rows) for shape in logged)])
-        centre, spread, least = y.mean(), y.std() or 1.0, np.inf
-        means = y - spread * residuals_on(design, (y[None] - centre) / spread)[0]
-        for shape, scale in scales.items():
-            logs = scale(y) - scale(y).mean()
-            errors = residuals_on(design, logs[None])[0]
-            fitted = (logs - errors).argsort().argsort()
-            # The plain residuals against the logarithm's fit, which no outlier decides.
-            sizes = np.abs(y - scale.inverse(scale(y) - errors)).argsort().argsort()
-            rising = scale.sign * np.corrcoef(fitted, sizes)[0, 1] * len(y) ** 0.5 if fitted.any() else 0
-            # A likelihood, so that the two logarithms compare.
-            loss = (
-                np.log(errors.var() + 1e-300) / 2
-                + np.log(np.abs(np.clip(y, *sorted((scale.edge, scale.sign * np.inf))) - scale.origin)).mean()
+        design, columns = self._design(cases), self._columns[: len(cases.rows) // 40]
+
+        def with_curves(*kinds: str) -> np.ndarray:
+            parts = (
+                Part(kind, name) for name in columns for kind in kinds if kind in self.candidates(name).curves
             )
-            if rising > _RISING_SPREAD and errors.var() < (logs - scale(means)).var() and loss < least:
-                self.shapes, least = self.shapes.difference(scales) | {shape}, loss
+            return np.concatenate([design, *(self.screen.cells((part,), cases.rows) for part in parts)])
+
+        if shape := better_scale(cases.y, scales, with_curves("log"), with_curves("log", "square")):
+            self.shapes.add(shape)
 
     def _has_score(self, shape: Shape, cases: Cases, responses: np.ndarray, means: np.ndarray) -> bool:
         """Whether the predictors tell more of `responses` than the scores behind `means` do."""
@@ -285,7 +276,7 @@ class Search:
             len(matrix.slots) + self.width(self._added),
         )
         best = np.argsort(-statistics, kind="stable")[:12]
-        best = best[statistics[best] > 0.2 * bar.height(len(residuals), tried, rows)]
+        best = best[statistics[best] > 0.2 * bar.height(1, len(residuals), tried, rows)]
         cells = replace(matrix, slots=matrix.slots[best]).dense().T.clip(-6, 6) if len(best) else ()
         trials = {(Part("slot", str(at)),): Trial(each[None], tried) for at, each in enumerate(cells)}
         return trials | {shape: Trial(self.screen.cells(shape, cases.rows), tried) for shape in self._added}
@@ -333,7 +324,7 @@ class Search:
         y = (y - y.mean()) / (y.std() or 1)
         known = [0, *target.spares(matrix.slots).tolist()]
         sources = self.pilot.plan.design.by_slot((), lambda field: [field.sources] * len(field.names))
-        for place in clear_effects(bordered(matrix.gram(), matrix, y), known):
+        for place in clear_effects(bordered(matrix.gram(), target_sums(matrix, y)), known):
             for name in set(sources[matrix.slots[place]]).intersection(self.step.predictors):
                 self._adopt((Part(labels.UNSHRUNK, name),))
 

@@ -19,6 +19,8 @@ REPEATS = 1e-4
 _RUN = 2048
 # Of two terms that explain as much, the narrower wins by so much for each column.
 _PARSIMONY = 6.0
+# Every column costs time, so a wide term must gain this share of the bar more for each.
+_COST = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,12 @@ class Bar:
         z, variance = -NormalDist().inv_cdf(self.alarm / max(tried, 1)), 2 / (9 * np.maximum(freedom, 1))
         return freedom * (1 - variance + z * np.sqrt(variance)) ** 3
 
-    def height(self, freedom: np.ndarray | int, tried: int, rows: int) -> np.ndarray:
-        return np.maximum(self.chance(freedom, tried), freedom + self.gain * rows)
+    def least(self, width: np.ndarray | int) -> np.ndarray | float:
+        return self.gain * (1 + _COST * (width - 1))
+
+    def height(self, width: np.ndarray | int, responses: int, tried: int, rows: int) -> np.ndarray:
+        freedom = width * responses
+        return np.maximum(self.chance(freedom, tried), freedom + self.least(width) * rows)
 
 
 class Trial(NamedTuple):
@@ -109,15 +115,15 @@ def select(
             explained = float(np.square(slopes).sum())
             if (
                 not freedom
-                or explained - freedom < bar.gain * rows
-                or explained - _PARSIMONY * freedom < most
+                or explained - freedom < bar.least(len(unit)) * rows
+                or explained - _PARSIMONY * freedom - bar.least(len(unit)) * rows < most
             ):
                 continue
             noise = unit @ robust[span, span] @ unit.T + 1e-3 * np.eye(len(unit))
             # One variance serves several responses, which is only roughly right.
             statistic = (slopes * np.linalg.solve(noise, slopes)).sum() / (1.25 if responses > 1 else 1)
             if statistic > bar.chance(freedom, trials[shape].tried):
-                best, most = (shape, unit), explained - _PARSIMONY * freedom
+                best, most = (shape, unit), explained - _PARSIMONY * freedom - bar.least(len(unit)) * rows
         if best is None:
             return chosen
         (shape, unit), span = best, spans[best[0]]

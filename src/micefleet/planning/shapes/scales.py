@@ -1,0 +1,51 @@
+"""Whether a skewed number is better modelled by its logarithm."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from micefleet.design.curves import LogScale
+from micefleet.planning.shapes.labels import Shape
+from micefleet.planning.shapes.selection import residuals_on
+
+# In standard errors of a rank correlation.
+_RISING_SPREAD = 2.5
+_CLOSE = 1.15
+
+
+def better_scale(
+    y: np.ndarray, scales: Mapping[Shape, LogScale], straight: np.ndarray, bent: np.ndarray
+) -> Shape | None:
+    """A logarithm, if the spread grows towards the long tail and the mean is no straighter without it.
+
+    The designs have shape (columns, rows). The `bent` one keeps a missed curve from passing for spread.
+    """
+    means, closer = (_fitted(design, y) for design in (straight, bent))
+    sizes, best, least = _ranks(np.abs(y - closer)), None, np.inf
+    for shape, scale in scales.items():
+        logs = scale(y)
+        fitted = _fitted(straight, logs)
+        if not np.ptp(fitted) or not np.ptp(closer):
+            continue
+        rising = scale.sign * np.corrcoef(_ranks(closer), sizes)[0, 1] * len(y) ** 0.5
+        left = float(np.var(logs - fitted))
+        # Minus the normal likelihood on the column's own scale, so that two logarithms compare.
+        loss = np.log(left + 1e-300) / 2 + scale.sign * logs.mean()
+        # On the plain scale a few large values decide, so there the logarithm need only come close.
+        straighter = left < np.var(logs - scale(means)) and (
+            np.var(y - scale.inverse(np.minimum(fitted + scale.sign * left / 2, logs.max())))
+            < _CLOSE * np.var(y - means)
+        )
+        if rising > _RISING_SPREAD and straighter and loss < least:
+            best, least = shape, loss
+    return best
+
+
+def _fitted(design: np.ndarray, y: np.ndarray) -> np.ndarray:
+    spread = y.std() or 1.0
+    return y - spread * residuals_on(design, (y[None] - y.mean()) / spread)[0]
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    ordered = np.sort(values)
+    return ordered.searchsorted(values) + ordered.searchsorted(values, "right")
