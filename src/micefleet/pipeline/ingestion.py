@@ -20,7 +20,7 @@ from micefleet.planning.rows import ObservedRows, Sample, sample_stripe
 from micefleet.schema import Margin, Stripe
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.lease import Lease
-from micefleet.store.observed import ObservedCells, carried_bytes, carried_key, stripe_key
+from micefleet.store.observed import ObservedCells, carried_bytes, carried_key, read_carried, stripe_key
 from micefleet.store.sealed import load_record, save_record
 from micefleet.tables import Part, Source, read_stripe
 from micefleet.tasks import Progress
@@ -165,6 +165,10 @@ class Ingestion:
             strict=True,
         ):
             saved = _saved_summary(store, number) or summary
+            if saved["digests"].get(CARRIED) not in (None, summary["digests"].get(CARRIED)):
+                # Parquet's bytes name the pyarrow that wrote them, so the stored rows are written afresh.
+                again = carried_bytes(read_carried(store, number))
+                saved["digests"][CARRIED] = xxhash.xxh3_64_hexdigest(again)
             for name in summary["digests"] | saved["digests"]:
                 if saved["digests"].get(name) != summary["digests"].get(name):
                     start, stop = self.spec.geometry.span(number)
