@@ -1,13 +1,14 @@
 """Functions of one column, and the design fields that are one of them or a product of two."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from micefleet.design.fields import Field, Values
+from micefleet.design.fields import IDENTITIES, Field, Values, fold_of
 from micefleet.design.terms import products
-from micefleet.numerics.kernels import standardise
+from micefleet.numerics.kernels import find, standardise
 
 #: In units of spread. Curves and products go no further, so that no outlier decides them.
 REACH = 5.0
@@ -139,3 +140,42 @@ class CurveField(Field):
 
     def encode(self, values: Values) -> np.ndarray:
         return products([curve(values[curve.column]) for curve in self.curves])
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The values that a column repeats, or the days of a time."""
+
+    column: str
+    #: Rising.
+    points: np.ndarray
+    by_day: bool = False
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Each row's place in `points`, or the place after the last."""
+        values = np.floor(values / _DAY) if self.by_day else np.require(values, float, ["C", "W"])
+        find(self.points, values, places := np.empty(len(values), np.intp))
+        return places
+
+
+def cell_numbers(cells: Sequence[Cells], values: Values) -> np.ndarray:
+    return np.ravel_multi_index(
+        tuple(each(values[each.column]) for each in cells), [len(each.points) + 1 for each in cells]
+    )
+
+
+@dataclass(frozen=True)
+class CellMeans(Field):
+    """What a straight line leaves of one target in a cell, from the rows of other folds.
+
+    It stands in for indicators where one column, or two crossed, have too many values for them.
+    """
+
+    cells: tuple[Cells, ...]
+    #: Float32 of shape (cells, folds).
+    means: np.ndarray
+
+    def encode(self, values: Values) -> np.ndarray:
+        return self.means[cell_numbers(self.cells, values), fold_of(values[IDENTITIES], self.means.shape[1])][
+            None
+        ]

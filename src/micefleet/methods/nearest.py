@@ -7,8 +7,7 @@ import numpy as np
 from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
 from micefleet.methods.pmm import DONORS
 from micefleet.methods.sample import any_value, fall_back
-from micefleet.methods.scores import discriminants, gram_in, neighbour, neighbour_pool, strata_of
-from micefleet.numerics.matching import bootstrap
+from micefleet.methods.scores import discriminants, gram_in, neighbour, neighbour_donations, neighbour_pool
 from micefleet.numerics.neighbours import MOST_SCORES
 
 
@@ -30,14 +29,10 @@ class Nearest(Method):
         return Draw(self.name, training.slots, round(gram[0, 0]), details=details)
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
-        kept, copies = bootstrap(len(cases.matrix), key)
-        donors = cases.subset(np.repeat(kept, copies))
-        strata = strata_of(donors.matrix, draw.details["strata"])
-        return donors.matrix.scores(draw.details["scores"]).T, strata, donors.y
+        return neighbour_donations(cases, draw, key)
 
     def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
-        scores, strata, values = donations
-        return neighbour_pool(scores, strata, values, target)
+        return neighbour_pool(donations, target)
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         if not len(pool["values"]):

@@ -8,7 +8,7 @@ import numpy as np
 from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training, note_determinants
 from micefleet.methods.norm import LinearMethod, predicted, response_of
 from micefleet.methods.sample import any_value, fall_back
-from micefleet.methods.scores import fit_response, neighbour, neighbour_pool, strata_of
+from micefleet.methods.scores import fit_response, neighbour, neighbour_donations, neighbour_pool
 from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
 
 DONORS = 5
@@ -57,18 +57,16 @@ class PredictiveMeanMatching(LinearMethod):
         return draw
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
+        if "scores" in draw.details:
+            return neighbour_donations(cases, draw, key)
         kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY)
         donors = cases.subset(kept)
-        if "scores" not in draw.details:
-            return predicted(donors.matrix, draw), copies, donors.y
-        scores = donors.matrix.scores(draw.details["scores"]).T
-        return scores, copies, donors.y, strata_of(donors.matrix, draw.details["strata"])
+        return predicted(donors.matrix, draw), copies, donors.y
 
     def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
         if "scores" not in draw.details:
             return donor_pool(*donations)
-        scores, _, values, strata = (part.repeat(donations[1], axis=0) for part in donations)
-        return neighbour_pool(scores, strata, values, target) | {"means": scores[:, 0].copy()}
+        return neighbour_pool(donations, target) | {"means": donations[0][:, 0].copy()}
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         if "scores" not in draw.details:

@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.methods.base import Cases, Recipients, Record, Target, Training
+from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training
 from micefleet.methods.response import Response
 from micefleet.numerics import neighbours
 from micefleet.numerics.least_squares import LinearFit, shrinking_least_squares
 from micefleet.numerics.linalg import Cholesky
+from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.matrix import Matrix
 
 _MOST_MODES = 3
+# Of more donors than this, a random half serves as the resample.
+_PLENTY = 12_000
 # Sums in float32 have seven digits.
 _REPEATS = 1e-6
 
@@ -115,15 +118,23 @@ def _drawn_scores(
     return np.array(scores)
 
 
-def strata_of(matrix: Matrix, slot: int) -> np.ndarray:
+def _strata(matrix: Matrix, slot: int) -> np.ndarray:
     """Each row's stratum from 1, or 0 if it has none."""
     if not slot:
         return np.zeros(len(matrix), np.int32)
     return Matrix(matrix.x, matrix.rows, np.array([slot])).dense()[:, 0].astype(np.int32)
 
 
-def neighbour_pool(scores: np.ndarray, strata: np.ndarray, values: np.ndarray, target: Target) -> Record:
-    """`scores` has shape (donors, scores), with a row for each copy of a donor."""
+def neighbour_donations(cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
+    """The scores, stratum and value of each copy of a resampled donor."""
+    slot = draw.details["strata"]
+    kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY and not slot)
+    donors = cases.subset(kept if copies.max(initial=1) == 1 else kept.repeat(copies))
+    return donors.matrix.scores(draw.details["scores"]).T, _strata(donors.matrix, slot), donors.y
+
+
+def neighbour_pool(donations: tuple[np.ndarray, ...], target: Target) -> Record:
+    scores, strata, values = donations
     pool: Record = {"tree": neighbours.grow(neighbours.points(scores)), "values": values}
     if target.strata:
         sizes = np.append(np.bincount(strata, minlength=1), 0)
@@ -139,7 +150,7 @@ def neighbour(
     counts = np.full(len(scores), count)
     if "strata" not in pool:
         return neighbours.pick(pool["tree"], neighbours.points(scores), counts, uniforms)
-    strata = strata_of(recipients.matrix, recipients.target.strata)
+    strata = _strata(recipients.matrix, recipients.target.strata)
     sizes, donors = pool["sizes"].take(strata, mode="clip"), np.empty(len(scores), np.int32)
     own = sizes > 0
     cells = neighbours.points(scores[own], strata[own])

@@ -263,6 +263,18 @@ def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray
 
 
 @kernel
+def find(points: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    """Each value's place among the rising `points`, or the place after the last if it is none of them."""
+    for i in range(len(values)):
+        place, size = 0, len(points)
+        while size > 1:
+            half = size >> 1
+            place += half * (points[np.uint64(place + half)] <= values[i])
+            size -= half
+        out[i] = place if points[place] == values[i] else len(points)
+
+
+@kernel
 def moments(values: np.ndarray, centre: float) -> tuple[float, float, float, float]:
     """The sums of the deviations from `centre` and of their squares, and the extremes."""
     total, squares, low, high = 0.0, 0.0, np.inf, -np.inf

@@ -8,10 +8,13 @@ import numpy as np
 
 from micefleet.numerics.jit import (
     LANES,
+    WIDE,
+    count_below,
     inlined,
     kernel,
     lane_sum,
     load,
+    load_wide,
     multiply,
     multiply_add,
     plus,
@@ -23,7 +26,7 @@ from micefleet.numerics.jit import (
 MOST_SCORES = LANES - 1
 # Further than any two scores lie apart, and a power of two, so that codes stay exact.
 _STRATUM = 2.0**20
-_LEAF = 32
+_LEAF = 2 * WIDE
 _FEWEST = 8
 # A choice among more donors than this is as good from a whole branch.
 _MOST_RANKED = 24
@@ -51,7 +54,7 @@ def grow(cells: np.ndarray) -> Tree:
 
 def pick(tree: Tree, cells: np.ndarray, counts: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """For each recipient, one of its `counts` nearest donors, chosen afresh among ties."""
-    out, work = np.empty(len(cells), np.intp), np.empty((2, len(tree["order"])), np.float32)
+    out, work = np.empty(len(cells), np.intp), np.empty((2, len(tree["order"]) + _LEAF), np.float32)
     _pick(tree["points"], tree["nodes"], tree["cuts"], cells, counts, uniforms, work[0], work[1], out)
     return tree["order"].take(out)
 
@@ -94,8 +97,16 @@ def _grow(cells: np.ndarray, order: np.ndarray, nodes: np.ndarray, cuts: np.ndar
 
 
 @inlined
-def _smallest(distances: np.ndarray, size: int, rank: int, best: np.ndarray) -> float:
+def _smallest(distances: np.ndarray, size: int, rank: int, best: np.ndarray) -> np.float32:
     """The distance that has `rank` others before it."""
+    if size <= _LEAF:
+        distances[size:_LEAF] = np.inf
+        first, second, found = load_wide(distances, 0), load_wide(distances, WIDE), np.float32(0)
+        for i in range(size):
+            own = splat(distances[i], first)
+            before = count_below(first, own) + count_below(second, own)
+            found = max(found, distances[i] * np.float32(before <= rank))
+        return found
     for j in range(rank + 1):
         best[j] = np.inf
     for i in range(size):
@@ -140,8 +151,7 @@ def _pick(
         distance, ties = _smallest(distances, size, int(place), best), 0
         for j in range(size):
             ties += distances[j] == distance
-        chosen, j = int((place - int(place)) * ties), -1
-        while chosen >= 0 and j < size - 1:
-            j += 1
+        chosen, out[i] = int((place - int(place)) * ties), start
+        for j in range(size - 1):
             chosen -= distances[j] == distance
-        out[i] = start + j
+            out[i] += chosen >= 0

@@ -115,7 +115,7 @@ class Survey:
                     "factor": factor,
                     "target": name,
                     "names": list(self.measures[name].names),
-                    "means": _shrunken_means(sums),
+                    "means": shrunken_means(sums),
                 }
                 for (factor, name), sums in zip(pairs, by_level, strict=True)
             ],
@@ -154,7 +154,7 @@ def _measure(encoder: Encoder, name: str) -> Field:
     return Indicators(name, names, (name,), np.zeros(len(codes)), np.ones(len(codes)), codes)
 
 
-def _shrunken_means(sums: np.ndarray) -> np.ndarray:
+def shrunken_means(sums: np.ndarray) -> np.ndarray:
     """Each level's random effect, estimated without each fold in turn, and scaled to a spread near 1."""
     means = np.zeros((sums.shape[1], sums.shape[2] + 1, FOLDS), np.float32)
     for slot, (counts, totals, squares) in enumerate(sums.transpose(1, 0, 2, 3)):

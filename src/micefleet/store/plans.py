@@ -31,6 +31,8 @@ _PARTS: dict[str, Any] = {
     "term field": design.TermField,
     "level means": design.LevelMeans,
     "curve field": curves.CurveField,
+    "cell means": curves.CellMeans,
+    "cells": curves.Cells,
     "smooth": curves.Smooth,
     "points": curves.Points,
     "waves": curves.Waves,

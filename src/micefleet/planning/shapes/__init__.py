@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection
 
 from micefleet.methods import MATCHING, method_named
 from micefleet.planning.rows import Sample
-from micefleet.planning.shapes.labels import LASTING, WITHIN, Shapes, read_labels
-from micefleet.planning.shapes.pilot import Pilot, candidates_in, observe
-from micefleet.planning.shapes.reshape import possible, reshape, without_terms
+from micefleet.planning.shapes.catalogue import Catalogue
+from micefleet.planning.shapes.labels import LASTING, WITHIN, Shapes, is_term, read_labels
+from micefleet.planning.shapes.pilot import Pilot, observe
+from micefleet.planning.shapes.reshape import possible, reshape, without_fields
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.search import Search
 from micefleet.sampler.plan import Plan
@@ -38,12 +39,12 @@ def add_shapes(
     if not (searched or pinned):
         return plan
     observed = observe(plan, sample())
-    candidates = candidates_in(plan, observed)
+    catalogue = Catalogue(plan, observed)
     shapes: Shapes = {
-        name: possible(plan, step, pinned.get(name, set()) - barred.get(name, set()), candidates)
+        name: possible(step, pinned.get(name, set()) - barred.get(name, set()), catalogue)
         for name, step in plan.steps.items()
     }
-    shaped, pilot, waiting = reshape(plan, shapes, candidates), None, searched
+    shaped, pilot, waiting = reshape(shapes, catalogue), None, searched
     # A large multinomial model is fitted only once matching has had its chance.
     costly = {
         name
@@ -58,19 +59,20 @@ def add_shapes(
         if not waiting:
             break
         pilot = Pilot(shaped, observed, pilot, set() if look else costly)
-        screen, changed = Screen(pilot.block, candidates), []
+        screen, changed = Screen(pilot.block, catalogue), []
         room = _MOST_ADDED - (shaped.design.size - plan.design.size)
         for name in waiting:
             step, own = shaped.steps[name], shapes[name]
             if look == 1 and shaped.changing[step.slots].any():
                 # The first look saw predictors filled by straight lines, and may have found their faults.
                 own = own & (given[name] | LASTING) | {shape for shape in own if shape[0].kind == WITHIN}
-                step = without_terms(shaped, step, shapes[name] - own)
-            search = Search(pilot, screen, candidates, step, own, barred.get(name, set()))
+                dropped = filter(is_term, shapes[name] - own)
+                step = without_fields(shaped, step, [catalogue.field(name, term, own) for term in dropped])
+            search = Search(pilot, screen, catalogue, step, own, barred.get(name, set()))
             found = search.run(not look, room)
             if found != own or own != shapes[name]:
                 shapes[name], room = found, room - search.width(found - shapes[name])
                 changed.append(name)
-        shaped = reshape(plan, shapes, candidates) if changed else shaped
+        shaped = reshape(shapes, catalogue) if changed else shaped
         waiting = [name for name in waiting if name in changed or (name in costly and not look)]
     return shaped

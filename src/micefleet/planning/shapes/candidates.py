@@ -7,6 +7,7 @@ import numpy as np
 from micefleet.design.curves import (
     CALENDAR_PARTS,
     PERIODS,
+    Cells,
     Curve,
     LogScale,
     Points,
@@ -22,7 +23,7 @@ from micefleet.schema import Column, Margin
 _KNOTS = {"curve": (0.2, 0.5, 0.8), "fine_curve": (0.02, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)}
 #: A number with no more values than this may be a category that was numbered.
 MOST_VALUES = 31
-_MOST_INDICATORS = 53
+ROWS_PER_CELL = 8
 _SPIKE_SHARE, _MOST_SPIKES = 0.03, 3
 _MODE_BINS = 8
 # The longer tail against the shorter, between the 5th and 95th percentiles.
@@ -84,7 +85,7 @@ class Candidates:
         column, name = self.column, self.column.name
         if len(self.values) < 2:
             return {}
-        if column.categorical and len(self.values) <= _MOST_INDICATORS:
+        if column.categorical and len(self.values) <= MOST_VALUES:
             others = np.delete(self.values, self.counts.argmax()).astype(int)
             names = tuple(f"{name}[{column.levels[code]}]" for code in others)
             return {"": Points(str(Part("", name)), names, name, tuple(others.tolist()))}
@@ -98,11 +99,18 @@ class Candidates:
             curves |= {kind: curve for kind in _KNOTS if (curve := self._hinges(kind, scale))}
         if self.spikes:
             curves["spikes"] = self._points("spikes", self.spikes)
-        if 3 < len(self.values) <= min(_MOST_INDICATORS, len(self.ordered) // 10):
+        if 3 < len(self.values) <= min(MOST_VALUES, len(self.ordered) // 10):
             # The column itself and the intercept stand for two of the values.
             common = np.sort(np.argsort(-self.counts, kind="stable")[:2])
             curves["values"] = self._points("values", tuple(np.delete(self.values, common).tolist()))
         return curves | (self._calendar() if self.is_time else {})
+
+    @cached_property
+    def cells(self) -> Cells | None:
+        """If its values repeat enough for each to have a mean of its own."""
+        points = np.unique(np.floor(self.values / _DAY)) if self.is_time else self.values
+        repeated = 2 < len(points) <= len(self.ordered) / ROWS_PER_CELL
+        return Cells(self.column.name, points, self.is_time) if repeated else None
 
     def _standard(self, scale: LogScale | None) -> tuple[float, float]:
         """A centre and spread. Tails count for the spread, but no single outlier does."""

@@ -9,8 +9,9 @@ from micefleet.grammar import quote
 from micefleet.schema import Schema
 
 SEPARATOR = " ~ "
+CELLS = "cells"
 #: Functions of a predictor. The first is the column as it stands, which only a product adds.
-CURVES = ("", "log", "square", "curve", "fine_curve", "spikes", "values", *PERIODS, *CALENDAR_PARTS)
+CURVES = ("", CELLS, "log", "square", "curve", "fine_curve", "spikes", "values", *PERIODS, *CALENDAR_PARTS)
 
 
 class Part(NamedTuple):
@@ -96,5 +97,10 @@ def _outside_quotes(text: str) -> str:
 def _products(text: str, parts: dict[str, Part]) -> Iterator[Shape]:
     for at in (at for at, character in enumerate(text) if character == ":"):
         first, second = parts.get(text[:at]), parts.get(text[at + 1 :])
-        if first and second and first.kind in CURVES and second.kind in CURVES:
+        if (
+            first
+            and second
+            and {first.kind, second.kind} <= set(CURVES)
+            and (first.kind == CELLS) == (second.kind == CELLS)
+        ):
             yield product(first, second)

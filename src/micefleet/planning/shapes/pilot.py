@@ -1,7 +1,6 @@
 """One short chain on the sample, so that shapes are looked for among completed predictors."""
 
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,7 @@ import numpy as np
 from micefleet.methods import DEFAULT_METHODS, MATCHING, Cases, Draw, method_named
 from micefleet.numerics.sums import tree_total
 from micefleet.planning.rows import Sample
-from micefleet.planning.shapes.candidates import Candidates
-from micefleet.planning.shapes.reshape import CandidatesOf
-from micefleet.sampler.block import Block, Memory, Observed, as_working
+from micefleet.sampler.block import Block, Memory, Observed
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Fill, Question, Shard, fill_determined
@@ -31,16 +28,6 @@ def observe(plan: Plan, sample: Sample) -> Observed:
 
     every = of(slice(None))
     return every if every.fittable is None else of(every.fittable)
-
-
-def candidates_in(plan: Plan, observed: Observed) -> CandidatesOf:
-    @cache
-    def candidates(name: str) -> Candidates:
-        values, rule = as_working(observed.values[name]), plan.rules[name]
-        usable = ~np.isnan(values) & (values != rule.otherwise if name in plan.steps else True)
-        return Candidates(plan.schema[name], plan.margins[name], values[usable])
-
-    return candidates
 
 
 class Pilot:

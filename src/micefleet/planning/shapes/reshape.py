@@ -1,26 +1,24 @@
 """A plan of straight lines, given shapes. Found and pinned ones take the same way in."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from micefleet.design.curves import CurveField
 from micefleet.design.fields import Design, Field, code_field
 from micefleet.methods import MATCHING, method_named
 from micefleet.notes import Note
 from micefleet.planning.shapes import labels
-from micefleet.planning.shapes.candidates import Candidates
+from micefleet.planning.shapes.catalogue import Catalogue
 from micefleet.planning.shapes.labels import Shape, Shapes
 from micefleet.sampler.plan import Plan, Step
 
-CandidatesOf = Callable[[str], Candidates]
 _RESPONSES = {labels.LOG, labels.SHIFTED_LOG, labels.SPIKES, labels.UNEVEN, labels.MODES, labels.CLOSE_FIT}
 
 
-def possible(plan: Plan, step: Step, shapes: Iterable[Shape], candidates: CandidatesOf) -> set[Shape]:
+def possible(step: Step, shapes: Iterable[Shape], catalogue: Catalogue) -> set[Shape]:
     """Those that this step and these rows allow, since a pin may be from another night's."""
-    target, method = step.target, method_named(step.target.method)
+    plan, target, method = catalogue.plan, step.target, method_named(step.target.method)
     if not method.takes_terms:
         return set()
 
@@ -28,17 +26,17 @@ def possible(plan: Plan, step: Step, shapes: Iterable[Shape], candidates: Candid
         if any(part.column is not None and part.column not in step.predictors for part in shape):
             return False
         if labels.is_term(shape):
-            return all(part.kind in candidates(str(part.column)).curves for part in shape)
+            return catalogue.offers(step.name, shape)
         if shape in _RESPONSES:
             if (
                 not method.takes_response
                 or target.column.categorical
-                or len(candidates(step.name).values) < 2
+                or len(catalogue.column(step.name).values) < 2
             ):
                 return False
             if shape in (labels.LOG, labels.SHIFTED_LOG):
-                return shape in candidates(step.name).scales
-            return bool(candidates(step.name).spikes) if shape == labels.SPIKES else True
+                return shape in catalogue.column(step.name).scales
+            return bool(catalogue.column(step.name).spikes) if shape == labels.SPIKES else True
         matchable = target.column.kind == "nominal" and (not target.named or target.method == MATCHING)
         if shape[0].kind == labels.WITHIN:
             return matchable and not target.strata and plan.schema[str(shape[0].column)].categorical
@@ -47,41 +45,46 @@ def possible(plan: Plan, step: Step, shapes: Iterable[Shape], candidates: Candid
     return set(filter(allowed, shapes))
 
 
-def reshape(plan: Plan, shapes: Shapes, candidates: CandidatesOf) -> Plan:
+def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
+    plan = catalogue.plan
     if not (shapes := {name: shapes[name] for name in plan.steps if shapes.get(name)}):
         return plan
-    added: dict[Shape, Field] = {}
-    for shape in sorted({shape for own in shapes.values() for shape in own}, key=labels.spelled):
-        if labels.is_term(shape):
-            added[shape] = CurveField.of(*(candidates(str(part.column)).curves[part.kind] for part in shape))
-        elif shape[0].kind == labels.WITHIN:
-            added[shape] = code_field(str(shape[0].column))
+    wanted = {
+        (name, shape): catalogue.field(name, shape, own)
+        if labels.is_term(shape)
+        else code_field(str(shape[0].column))
+        for name, own in shapes.items()
+        for shape in own
+        if labels.is_term(shape) or shape[0].kind == labels.WITHIN
+    }
+    added = {field.label: field for field in sorted(wanted.values(), key=lambda field: field.label)}
     design, count = Design((*plan.design.fields, *added.values())), len(plan.design.fields)
-    numbers = {shape: count + place for place, shape in enumerate(added)}
+    numbers = {text: count + place for place, text in enumerate(added)}
     moved = np.zeros(plan.design.width, np.intp)
     moved[plan.design.slots(range(count))] = design.slots(range(count))
 
     def changed(step: Step, own: set[Shape]) -> Step:
         target, rewritten = step.target, set(step.rewrites)
-        terms = sorted(numbers[shape] for shape in own if labels.is_term(shape))
+        own_numbers = {
+            shape: numbers[wanted[step.name, shape].label] for shape in own if (step.name, shape) in wanted
+        }
+        terms = sorted(number for shape, number in own_numbers.items() if labels.is_term(shape))
         started = _sources(plan.design.fields_in(step.start_slots)) if terms else set()
         early = [number for number in terms if started.issuperset(design.fields[number].sources)]
         unshrunk = [*moved[list(target.unshrunk)].tolist(), *design.slots(terms)[1:].tolist()]
         for name in labels.columns_with(labels.UNSHRUNK, own):
             readers = (number for number, field in enumerate(plan.design.fields) if field.sources == (name,))
             unshrunk += design.slots(readers)[1:].tolist()
-        strata = [design.spans[numbers[shape]].start for shape in own if shape[0].kind == labels.WITHIN]
+        strata = [design.spans[own_numbers[shape]].start for shape in own if shape[0].kind == labels.WITHIN]
         target = replace(
             target,
             slot=int(moved[target.slot]),
             unshrunk=tuple(sorted(set(unshrunk))),
             strata=min(strata, default=int(moved[target.strata])),
             method=MATCHING if strata or labels.MATCHED in own else target.method,
-            response=candidates(step.name).response(own, target.named) if own & _RESPONSES else None,
+            response=catalogue.column(step.name).response(own, target.named) if own & _RESPONSES else None,
         )
-        following = (
-            numbers[shape] for shape, field in added.items() if rewritten.intersection(field.sources)
-        )
+        following = (numbers[text] for text, field in added.items() if rewritten.intersection(field.sources))
         return replace(
             step,
             target=target,
@@ -112,10 +115,9 @@ def reshape(plan: Plan, shapes: Shapes, candidates: CandidatesOf) -> Plan:
     )
 
 
-def without_terms(plan: Plan, step: Step, shapes: set[Shape]) -> Step:
-    dropped = {labels.spelled(shape) for shape in shapes}
-    fields = enumerate(plan.design.fields)
-    numbers = (number for number, field in fields if isinstance(field, CurveField) and field.label in dropped)
+def without_fields(plan: Plan, step: Step, fields: Iterable[Field]) -> Step:
+    dropped = {field.label for field in fields}
+    numbers = (number for number, field in enumerate(plan.design.fields) if field.label in dropped)
     return replace(step, slots=step.slots[~np.isin(step.slots, plan.design.slots(numbers)[1:])])
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 
 from micefleet.design.terms import products
 from micefleet.planning.shapes import labels
+from micefleet.planning.shapes.candidates import MOST_VALUES, ROWS_PER_CELL
+from micefleet.planning.shapes.catalogue import Catalogue
 from micefleet.planning.shapes.labels import Part, Shape
-from micefleet.planning.shapes.reshape import CandidatesOf
 from micefleet.planning.shapes.selection import REPEATS, Bar, Trial, gram_of
 from micefleet.sampler.block import Block, Current
 
@@ -18,6 +20,7 @@ _LENIENCE = 0.5
 _MOST_TRIED = 72
 _MOST_CROSSED = 72
 _WIDEST_PRODUCT = 24
+_MOST_CELL_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,10 @@ class _Stack:
 
 
 class Screen:
-    def __init__(self, block: Block, candidates: CandidatesOf) -> None:
-        self._current, self._candidates, self.size = Current(block), candidates, len(block.x)
+    def __init__(self, block: Block, catalogue: Catalogue) -> None:
+        self._current, self._candidates, self.size = Current(block), catalogue.column, len(block.x)
         self._stack, self._standard = cache(self._make_stack), cache(self._make_standard)
+        self._places = cache(self._make_places)
 
     def _make_stack(self, name: str) -> _Stack:
         cells = {kind: curve(self._current[name]) for kind, curve in self._candidates(name).curves.items()}
@@ -86,6 +90,7 @@ class Screen:
         spread = np.zeros((len(residuals), self.size), np.float32)
         spread[:, rows] = residuals
         curved = sorted(shape[0] for shape in adopted if labels.is_term(shape) and len(shape) == 1)
+        curved = [part for part in curved if part.kind != labels.CELLS]
         looks = [self._curves(columns, spread, len(rows))]
         if crossing:
             parts = [Part("", name) for name in columns if self._candidates(name).curves]
@@ -102,6 +107,36 @@ class Screen:
             if width <= room and shape not in barred:
                 trials[shape], room = Trial(self.cells(shape, rows), tried), room - width
         return trials
+
+    def uneven_cells(
+        self, columns: Sequence[str], rows: np.ndarray, residuals: np.ndarray, bar: Bar
+    ) -> list[Shape]:
+        """The columns and pairs with too many values for indicators, where `residuals` differ by cell."""
+        sizes = {name: len(cells.points) for name in columns if (cells := self._candidates(name).cells)}
+        crossed = combinations(list(sizes)[:_MOST_CELL_COLUMNS], 2)
+        tried: list[tuple[str, ...]] = [(name,) for name in sizes if self._lacks_indicators(name)]
+        tried += (pair for pair in crossed if (sizes[pair[0]] - 1) * (sizes[pair[1]] - 1) > _WIDEST_PRODUCT)
+        ranked = []
+        for names in tried:
+            if np.prod([sizes[name] for name in names]) > 2 * len(rows):
+                continue
+            bins = self._places(names[0])
+            bins = (bins * (sizes[names[1]] + 1) + self._places(names[1]) if names[1:] else bins).take(rows)
+            counts = np.bincount(bins)
+            used, totals = counts > 0, np.bincount(bins, residuals)
+            excess = (totals[used] ** 2 / counts[used]).sum() - bar.chance(int(used.sum()), len(tried))
+            if excess > 2 * bar.least(1) * len(rows) and used.sum() * ROWS_PER_CELL <= len(rows):
+                ranked.append((-excess, tuple(sorted((Part(labels.CELLS, name) for name in names), key=str))))
+        return [shape for _, shape in sorted(ranked)[:3]]
+
+    def _lacks_indicators(self, name: str) -> bool:
+        own = self._candidates(name)
+        return not own.column.categorical and len(own.values) > MOST_VALUES
+
+    def _make_places(self, name: str) -> np.ndarray:
+        cells = self._candidates(name).cells
+        assert cells
+        return cells(self._current[name])
 
     def _curves(
         self, columns: Sequence[str], spread: np.ndarray, rows: int

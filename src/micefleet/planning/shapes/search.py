@@ -11,11 +11,11 @@ from micefleet.methods.scores import bordered, discriminants, target_sums
 from micefleet.numerics.linalg import Cholesky
 from micefleet.planning.shapes import labels
 from micefleet.planning.shapes.candidates import MOST_VALUES
+from micefleet.planning.shapes.catalogue import Catalogue
 from micefleet.planning.shapes.crowding import clear_effects
 from micefleet.planning.shapes.labels import Part, Shape
 from micefleet.planning.shapes.levels import matching_shapes
 from micefleet.planning.shapes.pilot import Pilot
-from micefleet.planning.shapes.reshape import CandidatesOf
 from micefleet.planning.shapes.scales import better_scale
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.selection import Bar, Trial, residuals_on, select, whitened
@@ -25,15 +25,19 @@ from micefleet.sampler.plan import Step
 _FEWEST_ROWS = 40
 _MOST_ROWS = 14_000
 _ROWS_PER_SLOT = 6
-_MOST_SLOTS = 40
+_MOST_SLOTS = 32
+# A model that has gained so many columns is searched no further.
+_ENOUGH = 16
 _MOST_COLUMNS = 32
 # A straight line is given the benefit of the doubt. Once it is known to be wrong, a missed term costs more
 # than an idle one.
-_STRAIGHT, _SHAPED = Bar(alarm=0.008, gain=0.002), Bar(alarm=0.05, gain=0.0007)
-_FURTHER_SCORE, _ITS_TERMS = Bar(alarm=0.004, gain=0.006), Bar(alarm=0.01, gain=0.004)
+_STRAIGHT, _SHAPED = Bar(alarm=0.008, gain=0.002), Bar(alarm=0.05, gain=0.001)
+_FURTHER_SCORE, _ITS_TERMS = Bar(alarm=0.004, gain=0.008), Bar(alarm=0.01, gain=0.01)
 # A column with a smaller share of gaps than this must gain more, in proportion.
 _FEW_GAPS = 0.03
 _CLOSE_FIT = 0.01
+# Means of cells are fixed once, on the sample, so curves that do nearly as well come first.
+_CELL_CREDIT = 0.5
 # A multinomial model that needs curves is matched instead, past so many parameters.
 _MOST_PARAMETERS = 300
 _HINGES = np.array([0.03, 0.12, 0.3, 0.5, 0.7, 0.88, 0.97])
@@ -50,13 +54,14 @@ class Search:
         self,
         pilot: Pilot,
         screen: Screen,
-        candidates: CandidatesOf,
+        catalogue: Catalogue,
         step: Step,
         shapes: set[Shape],
         barred: set[Shape],
     ) -> None:
         """`step` is the run's own, and has `shapes` already."""
-        self.pilot, self.screen, self.candidates, self.step = pilot, screen, candidates, step
+        self.pilot, self.screen, self.catalogue, self.step = pilot, screen, catalogue, step
+        self.candidates = catalogue.column
         self.shapes, self.barred, self.method = set(shapes), barred, method_named(step.target.method)
         cases = pilot.cases(step)
         size = len(cases.rows)
@@ -99,15 +104,17 @@ class Search:
         return shape in self.shapes
 
     def width(self, shapes: set[Shape] | list[Shape]) -> int:
-        return sum(
-            int(np.prod([len(self.candidates(str(part.column)).curves[part.kind].names) for part in shape]))
-            for shape in shapes
-            if labels.is_term(shape)
-        )
+        terms = filter(labels.is_term, shapes)
+        return sum(len(self.catalogue.field(self.step.name, term, self.shapes).names) for term in terms)
+
+    def _cells(self, term: Shape, rows: np.ndarray) -> np.ndarray:
+        if term[0].kind != labels.CELLS:
+            return self.screen.cells(term, rows)
+        return self.catalogue.field(self.step.name, term, self.shapes).encode(Current(self.pilot.block, rows))
 
     def _design(self, cases: Cases) -> np.ndarray:
         """Shape (columns, rows), with the terms just adopted."""
-        added = (self.screen.cells(shape, cases.rows) for shape in self._added)
+        added = (self._cells(shape, cases.rows) for shape in self._added)
         return np.concatenate([cases.matrix.dense().T, *added])
 
     @cached_property
@@ -143,11 +150,17 @@ class Search:
         extra: tuple[np.ndarray, ...] = (),
     ) -> bool:
         """Adopt what explains `residuals` beside the model and the `extra` columns. Whether anything did."""
-        residuals, bar = whitened(residuals), self._scaled(bar)
-        if self._room < 1 or not len(residuals):
+        residuals, bar = whitened(residuals), replace(self._scaled(bar), adopted=self.width(self.shapes))
+        if self._room < 1 or not len(residuals) or bar.adopted >= _ENOUGH:
             return False
         barred = self.barred | self.shapes | _included(self.shapes)
         trials = self.screen.trials(self._columns, self.shapes, cases.rows, residuals, bar, barred=barred)
+        if len(residuals) == 1 and not extra:
+            for shape in self.screen.uneven_cells(self._columns, cases.rows, residuals[0], bar):
+                if shape not in barred and self.catalogue.offers(self.step.name, shape):
+                    trials[shape] = Trial(
+                        self._cells(shape, cases.rows), len(self._columns) ** 2, _CELL_CREDIT
+                    )
         if not trials:
             return False
         chosen = select(
@@ -193,9 +206,7 @@ class Search:
         residuals = self._residuals(cases, y)
         if residuals.std() < 1e-3 * y.std() or not y.std():
             residuals = np.zeros_like(y)
-        for _ in range(2):
-            if not self._terms(cases, residuals[None], self._bar):
-                break
+        if self._terms(cases, residuals[None], self._bar):
             residuals = residuals_on(self._design(cases), y[None])[0]
         if not flexible:
             return
@@ -279,7 +290,7 @@ class Search:
         best = best[statistics[best] > 0.2 * bar.height(1, len(residuals), tried, rows)]
         cells = replace(matrix, slots=matrix.slots[best]).dense().T.clip(-6, 6) if len(best) else ()
         trials = {(Part("slot", str(at)),): Trial(each[None], tried) for at, each in enumerate(cells)}
-        return trials | {shape: Trial(self.screen.cells(shape, cases.rows), tried) for shape in self._added}
+        return trials | {shape: Trial(self._cells(shape, cases.rows), tried) for shape in self._added}
 
     def _further_terms(self, cases: Cases, responses: np.ndarray, known: list[np.ndarray]) -> np.ndarray:
         """Adopt terms for further scores, and return `known` with their hinges.

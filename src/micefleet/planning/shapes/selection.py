@@ -5,7 +5,7 @@ for the number of terms tried. And it must explain a share of the residual varia
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ _RUN = 2048
 _PARSIMONY = 6.0
 # Every column costs time, so a wide term must gain this share of the bar more for each.
 _COST = 0.5
+_PLENTY = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Bar:
     alarm: float
     #: Of the residual variance.
     gain: float
+    #: The columns that the model has gained so far. Each raises the bar for the next.
+    adopted: int = 0
 
     def chance(self, freedom: np.ndarray | int, tried: int) -> np.ndarray:
         """The quantile of chi-squared, by Wilson and Hilferty's approximation."""
@@ -36,7 +39,7 @@ class Bar:
         return freedom * (1 - variance + z * np.sqrt(variance)) ** 3
 
     def least(self, width: np.ndarray | int) -> np.ndarray | float:
-        return self.gain * (1 + _COST * (width - 1))
+        return self.gain * (1 + _COST * (width - 1)) * (1 + (self.adopted / _PLENTY) ** 2)
 
     def height(self, width: np.ndarray | int, responses: int, tried: int, rows: int) -> np.ndarray:
         freedom = width * responses
@@ -48,6 +51,8 @@ class Trial(NamedTuple):
     cells: np.ndarray
     #: How many terms of its sort were looked at.
     tried: int
+    #: The part of its gain that counts when terms are ranked.
+    credit: float = 1.0
 
 
 def whitened(residuals: np.ndarray) -> np.ndarray:
@@ -72,6 +77,14 @@ def residuals_on(cells: np.ndarray, responses: np.ndarray) -> np.ndarray:
     responses = responses.astype(np.float32)
     coefficients = (responses @ cells.T) @ Cholesky.of(gram_of(cells), dependent=REPEATS).inverse()
     return responses - coefficients.astype(np.float32) @ cells
+
+
+def _orthonormal(gram: np.ndarray) -> np.ndarray:
+    """Combinations of the columns, one in each row, without those that repeat others."""
+    if len(gram) == 1:
+        return gram**-0.5 if gram[0, 0] > REPEATS else gram[:0]
+    spectrum, axes = np.linalg.eigh(gram)
+    return (axes[:, spectrum > REPEATS] / np.sqrt(spectrum[spectrum > REPEATS])).T
 
 
 def select(
@@ -106,29 +119,28 @@ def select(
     chosen: list[Shape] = []
     while True:
         best, most = None, -np.inf
-        for shape, span in spans.items():
-            if shape in chosen or span.stop - span.start > room:
-                continue
-            spectrum, axes = np.linalg.eigh(plain[span, span])
-            unit = (axes[:, spectrum > REPEATS] / np.sqrt(spectrum[spectrum > REPEATS])).T
+        for shape, span in list(spans.items()):
+            unit = _orthonormal(plain[span, span])
             slopes, freedom = unit @ moments[span], len(unit) * responses
-            explained = float(np.square(slopes).sum())
-            if (
-                not freedom
-                or explained - freedom < bar.least(len(unit)) * rows
-                or explained - _PARSIMONY * freedom - bar.least(len(unit)) * rows < most
-            ):
+            explained, least = float(np.vdot(slopes, slopes)), bar.least(len(unit)) * rows
+            # One that falls far short now will hardly gain from those that are adopted later.
+            if span.stop - span.start > room or not freedom or explained - freedom < least / 4:
+                del spans[shape]
+                continue
+            merit = explained * trials[shape].credit - _PARSIMONY * freedom - least
+            if explained - freedom < least or merit < most:
                 continue
             noise = unit @ robust[span, span] @ unit.T + 1e-3 * np.eye(len(unit))
             # One variance serves several responses, which is only roughly right.
             statistic = (slopes * np.linalg.solve(noise, slopes)).sum() / (1.25 if responses > 1 else 1)
             if statistic > bar.chance(freedom, trials[shape].tried):
-                best, most = (shape, unit), explained - _PARSIMONY * freedom - bar.least(len(unit)) * rows
+                best, most = (shape, unit), merit
         if best is None:
             return chosen
-        (shape, unit), span = best, spans[best[0]]
+        (shape, unit), span = best, spans.pop(best[0])
         chosen.append(shape)
-        room -= span.stop - span.start
+        width = span.stop - span.start
+        room, bar = room - width, replace(bar, adopted=bar.adopted + width)
         sweep = np.eye(len(plain))
         sweep[:, span] -= plain[:, span] @ unit.T @ unit
         plain, robust, moments = sweep @ plain @ sweep.T, sweep @ robust @ sweep.T, sweep @ moments
