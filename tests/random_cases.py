@@ -42,7 +42,7 @@ PLAIN = {
     "answer": ("binary", lambda z: _graded(z - 1.7, ["no", "yes"], False)),
     "grade": ("ordinal", lambda z: _graded(z, ["none", "mild", "bad", "worst"], True)),
     "site": ("nominal", lambda z: _graded(z, ["b", "c", "a"], False)),
-    "town": ("nominal", lambda z: np.asarray(_graded(z, [f"town {at}" for at in range(40)], False))),
+    "town": ("nominal", lambda z: np.asarray(_graded(z, [f"town {at}" for at in range(12)], False))),
     "day": ("datetime", lambda z: _moments(z).normalize()),
     "moment": ("datetime", lambda z: _moments(z).tz_localize("UTC")),
     "id": ("id", lambda z: [f"P{at}" for at in range(len(z))]),
