@@ -15,6 +15,7 @@ from micefleet.numerics.newton import likelihood_sums, maximise
 ORDINAL = {"polr(y)": ProportionalOdds, "acat(y)": AdjacentCategory, "cratio(y)": ContinuationRatio}
 POPULATION_TABLES = 2000
 """The truth is the fit to this many tables at once, so it is off by about 0.02 standard errors."""
+_ROWS_AT_ONCE = 4_000_000
 
 
 def _term(text, columns):
@@ -61,9 +62,13 @@ def fit(estimand, columns):
 
 @functools.cache
 def _truth(law, rows, estimands):
-    population = as_arrays(law(np.random.default_rng(0), rows * POPULATION_TABLES))
-    columns = {name: values[None] for name, values in population.items()}
-    return [fit(estimand, columns)[0][0] for estimand in estimands]
+    rng, parts = np.random.default_rng(0), -(-rows * POPULATION_TABLES // _ROWS_AT_ONCE)
+    estimates = []
+    for _ in range(parts):
+        population = as_arrays(law(rng, rows * POPULATION_TABLES // parts))
+        columns = {name: values[None] for name, values in population.items()}
+        estimates.append([fit(estimand, columns)[0][0] for estimand in estimands])
+    return np.mean(estimates, axis=0)
 
 
 def fit_all(cell, completed):

@@ -14,9 +14,10 @@ M = 5
 MCAR, MAR, STRONG = 0.0, 1.0, 2.0
 MEAN, SLOPE = "y ~ 1", "y ~ x + z"
 
-BANDS = {"right": (0.93, 0.97), "sparse": (0.93, 1.0), "selective": (0.91, 1.0), "wrong": None}
-"""The coverage that each claim requires. Where the model is wrong on purpose, nothing is claimed."""
-BIAS_LIMIT = 0.25
+BANDS = {"right": (0.93, 0.97), "sparse": (0.93, 1.0), "selective": (0.91, 1.0), "found": (0.92, 1.0), "wrong": None}
+"""The coverage that each claim requires. Where the model is wrong on purpose, nothing is claimed.
+Where it is `found`, the run is told nothing and must learn the law's shape from the table."""
+BIAS_LIMIT, FOUND_BIAS_LIMIT = 0.25, 0.3
 KNOWS_LESS_LIMIT = 0.99
 """The most that an analysis may cover if it knows less than the imputer, as Rubin's rules then err wide."""
 
@@ -39,8 +40,8 @@ class Cell:
     selection: float
     """The change in the log odds of a gap for one unit of x."""
     missing: float
-    methods: dict[str, str]
-    """The method of each incomplete column."""
+    methods: dict[str, str | None]
+    """The method of each incomplete column; None leaves it to the default."""
     estimands: tuple[str, ...] = (MEAN, SLOPE)
     """Regressions, each judged on its first term. `y=b` is the indicator of a level."""
     claim: str = "right"
@@ -68,7 +69,8 @@ class Cell:
         """For each row of results, whether it lies in this cell's band."""
         if not BANDS[self.claim]:
             return pd.Series(True, results.index)
-        unbiased = (results.bias_in_se.abs() < BIAS_LIMIT) | (self.claim == "selective")
+        limit = FOUND_BIAS_LIMIT if self.claim == "found" else BIAS_LIMIT
+        unbiased = (results.bias_in_se.abs() < limit) | (self.claim == "selective")
         low, high = BANDS[self.claim]
         knows_less = results.reset_index().estimand.isin(self.knows_less).to_numpy()
         return results.coverage.between(low, np.where(knows_less, KNOWS_LESS_LIMIT, high)) & unbiased
@@ -83,6 +85,18 @@ def _single(method, case, law, rows, selection, missing, level=None, **more):
 def _variant(cell, suffix, **settings):
     name = f"{cell.name}-{suffix}"
     return replace(cell, name=name, tables_of=cell.name, settings=settings, claim="right", r_method=None)
+
+
+def _found_cells():
+    found = {"claim": "found", "r_method": "pmm"}
+    product = {"estimands": (MEAN, "y ~ x:z + x + z"), "sweeps": 5}
+    for rows in (500, 20_000):
+        for name, law in (("lognormal", laws.lognormal), ("spike", laws.spiked), ("fanning", laws.fanning)):
+            yield Cell(f"found-{name}-{rows}", law, rows, MAR, 0.4, {"y": None}, **found)
+        yield Cell(f"found-curve-{rows}", laws.bent, rows, MAR, 0.4, {"y": None}, **found)
+        both = {"y": None, "z": None}
+        yield Cell(f"found-interaction-{rows}", laws.interacting, rows, MAR, 0.25, both, **product, **found)
+    yield Cell("found-crowded", laws.crowded, 120, MCAR, 0.3, {"y": None}, **found)
 
 
 def _cells():
@@ -109,7 +123,6 @@ def _cells():
         _single("pmm", "strong", laws.linear, 1000, STRONG, 0.6, claim="selective"),
         _single("pmm", "ties", laws.tied, 500, MAR, 0.5, estimands=(MEAN, "y ~ x")),
         _single("pmm", "skew", laws.skewed, 500, MAR, 0.4),
-        _single("pmm", "lognormal", laws.lognormal, 500, MAR, 0.4, claim="wrong"),
         _single("logreg", "mcar", laws.logistic, 300, MCAR, 0.2, "b"),
         _single("logreg", "mar", laws.logistic, 300, MAR, 0.6, "b"),
         _single(
@@ -135,7 +148,7 @@ def _cells():
         _single("negbin", "mar", laws.overdispersed, 500, MAR, 0.4, r_method="pmm"),
         _single("forest", "mar", laws.curved, 500, MAR, 0.3, r_method="cart"),
         _single("sample", "mcar", laws.linear, 300, MCAR, 0.4, estimands=(MEAN,)),
-        Cell("interaction", laws.interacting, 500, MCAR, 0.25, claim="wrong", **product),
+        Cell("interaction", laws.interacting, 500, MCAR, 0.25, claim="wrong", settings={"discover": []}, **product),
         Cell(
             "declared-tight",
             laws.tightly_interacting,
@@ -164,7 +177,7 @@ def _cells():
             cells.append(_variant(cell, "blocks", block_rows=cell.rows // 4))
         if cell.name == "interaction":
             cells.append(_variant(cell, "declared", **declared))
-    return {cell.name: cell for cell in cells}
+    return {cell.name: cell for cell in (*cells, *_found_cells())}
 
 
 CELLS = _cells()

@@ -45,6 +45,24 @@ def lognormal(rng, x, z):
 
 
 @_outcome
+def spiked(rng, x, z):
+    """Whether anything is spent depends on x, and how much on z."""
+    amounts = np.exp(0.5 * z + 0.4 * rng.standard_normal(len(x)))
+    return np.where(rng.random(len(x)) < expit(x - 0.3), amounts, 0)
+
+
+@_outcome
+def bent(rng, x, z):
+    return 1.5 * np.sin(1.2 * x) + 0.4 * z + rng.standard_normal(len(x))
+
+
+@_outcome
+def fanning(rng, x, z):
+    """The mean is a straight line, and the spread is in proportion to it."""
+    return np.maximum(5 + x + 0.5 * z, 0.1) * rng.gamma(8, 1 / 8, len(x))
+
+
+@_outcome
 def curved(rng, x, z):
     return 0.5 * x + np.abs(z) + 0.5 * x * z + rng.standard_normal(len(x))
 
@@ -118,6 +136,13 @@ def rare_event(rng, rows):
     x, z = _covariates(rng, rows)
     idle = {f"w{i}": rng.standard_normal(rows) for i in range(8)}
     return pd.DataFrame({"x": x, "z": z, **idle, "y": _category(rng.random(rows) < expit(-4 + 0.5 * x), 2)})
+
+
+def crowded(rng, rows):
+    """A hundred columns, of which x and z matter."""
+    x, z = _covariates(rng, rows)
+    idle = {f"w{i}": rng.standard_normal(rows) for i in range(97)}
+    return pd.DataFrame({"x": x, "z": z, **idle, "y": x + 0.7 * z + rng.standard_normal(rows)})
 
 
 def interacting(rng, rows):

@@ -13,6 +13,8 @@ from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Fill, Question, Shard, fill_determined
 
+_MOST_SWEEPS, _STEADY = 8, 0.8
+
 
 def observe(plan: Plan, sample: Sample) -> Observed:
     """The rows of the sample that models may learn from."""
@@ -55,8 +57,20 @@ class Pilot:
         self.chain = Chain(self.plan, 0, self)
         self.chain.sweeps = earlier.chain.sweeps if earlier else -1
         if any(self.plan.changing[step.slots].any() for step in self.steps.values()):
-            for _ in range(2):
-                self.chain.sweep()
+            self._sweep_until_steady()
+
+    def _sweep_until_steady(self) -> None:
+        """A close link shows only once the cells that were filled without it are gone."""
+        self.chain.sweep()
+        for _ in range(_MOST_SWEEPS):
+            before = self._spreads()
+            self.chain.sweep()
+            if (self._spreads() >= _STEADY * before).all():
+                return
+
+    def _spreads(self) -> np.ndarray:
+        draws = self.chain.draws.values()
+        return np.array([draw.fitted[-1] if method_named(draw.method).has_sigma else 0 for draw in draws])
 
     def step(self, fill: Fill | None, query: Question | None) -> Any:
         return tree_total(self._shard.step(fill, query))
