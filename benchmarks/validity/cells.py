@@ -14,7 +14,13 @@ M = 5
 MCAR, MAR, STRONG = 0.0, 1.0, 2.0
 MEAN, SLOPE = "y ~ 1", "y ~ x + z"
 
-BANDS = {"right": (0.93, 0.97), "sparse": (0.93, 1.0), "selective": (0.91, 1.0), "found": (0.92, 1.0), "wrong": None}
+BANDS = {
+    "right": (0.93, 0.97),
+    "sparse": (0.93, 1.0),
+    "selective": (0.91, 1.0),
+    "found": (0.92, 1.0),
+    "wrong": None,
+}
 """The coverage that each claim requires. Where the model is wrong on purpose, nothing is claimed.
 Where it is `found`, the run is told nothing and must learn the law's shape from the table."""
 BIAS_LIMIT, FOUND_BIAS_LIMIT = 0.25, 0.3
@@ -148,7 +154,16 @@ def _cells():
         _single("negbin", "mar", laws.overdispersed, 500, MAR, 0.4, r_method="pmm"),
         _single("forest", "mar", laws.curved, 500, MAR, 0.3, r_method="cart"),
         _single("sample", "mcar", laws.linear, 300, MCAR, 0.4, estimands=(MEAN,)),
-        Cell("interaction", laws.interacting, 500, MCAR, 0.25, claim="wrong", settings={"discover": []}, **product),
+        Cell(
+            "interaction",
+            laws.interacting,
+            500,
+            MCAR,
+            0.25,
+            claim="wrong",
+            settings={"discover": []},
+            **product,
+        ),
         Cell(
             "declared-tight",
             laws.tightly_interacting,

@@ -8,15 +8,21 @@ import numpy as np
 from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training, note_determinants
 from micefleet.methods.norm import LinearMethod, predicted, response_of
 from micefleet.methods.sample import any_value, fall_back
-from micefleet.methods.scores import fit_response, neighbour, neighbour_donations, neighbour_pool
+from micefleet.methods.scores import (
+    LEAST_SIGMA,
+    fit_response,
+    neighbour,
+    neighbour_donations,
+    neighbour_pool,
+    outside,
+)
+from micefleet.methods.spikes import at_spikes, fit_spikes, spike_residuals
 from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
 
 DONORS = 5
 #: In residual standard deviations.
 CLOSE = 0.1
 _VERY_FAR = 0.5
-# Of the target's spread: what float32 leaves of an exact fit.
-_LEAST_SIGMA = 1e-4
 # With more donors than this, half of them are as close together as anyone could need.
 _PLENTY = 64_000
 
@@ -46,17 +52,21 @@ class PredictiveMeanMatching(LinearMethod):
         elif fitted := fit_response(training, target.response):
             fit, scores, rows = fitted
             draw = self.drawn_from(fit, training, rows)
-            # The start's rounds need to know of a column that others all but determine, on any scale.
-            if training.starting and not fit.penalty and not target.response.spikes:
+            if spikes := target.response.spikes:
+                draw.details["spikes"] = part = fit_spikes(training, spikes)
+                draw.rows = part["draw"]["rows"] if part else rows
+            elif training.starting and not fit.penalty:
                 note_determinants(draw, fit.coefficients[None], fit.sigma**2)
         else:
             return fall_back(training, "too few rows to fit lie outside its spikes")
         if draw.method == self.name and (len(scores) or target.strata):
-            mean = draw.drawn[None, :-1] / max(draw.drawn[-1], _LEAST_SIGMA)
+            mean = draw.drawn[None, :-1] / max(draw.drawn[-1], LEAST_SIGMA)
             draw.details |= {"scores": np.concatenate([mean, scores]), "strata": target.strata}
         return draw
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
+        if part := draw.details.get("spikes"):
+            cases = outside(part["spikes"], cases)
         if "scores" in draw.details:
             return neighbour_donations(cases, draw, key)
         kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY)
@@ -69,9 +79,24 @@ class PredictiveMeanMatching(LinearMethod):
         return neighbour_pool(donations, target) | {"means": donations[0][:, 0].copy()}
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
-        if "scores" not in draw.details:
-            return match(recipients, predicted(recipients.matrix, draw), draw.drawn[-1], pool)
+        if not (part := draw.details.get("spikes")):
+            return _matched(recipients, draw, pool)
+        values = at_spikes(recipients, part)
+        rest = np.flatnonzero(np.isnan(values))
+        others = replace(
+            recipients, matrix=recipients.matrix[rest], noise=recipients.noise.branch("rest", rest)
+        )
+        values[rest] = _matched(others, draw, pool)
+        return values
+
+    def residuals(self, cases: Cases, draw: Draw) -> tuple[np.ndarray, np.ndarray] | None:
+        return spike_residuals(cases, part) if (part := draw.details.get("spikes")) else None
+
+
+def _matched(recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
+    if "scores" in draw.details:
         return _match_on_several(recipients, draw, pool)
+    return match(recipients, predicted(recipients.matrix, draw), draw.drawn[-1], pool)
 
 
 def donor_pool(scores: np.ndarray, copies: np.ndarray, values: np.ndarray) -> Record:
@@ -110,9 +135,9 @@ def _match_on_several(recipients: Recipients, draw: Draw, pool: Record) -> np.nd
         )
     values, gaps = pool["values"][donors].astype(np.float64), scores[:, 0] - means[donors]
     if not response.numbered:
-        moved = np.flatnonzero((np.abs(gaps) > CLOSE) & ~response.spiked(values).any(axis=0))
+        moved = np.flatnonzero(np.abs(gaps) > CLOSE)
         values[moved] = _shifted(
-            values[moved], gaps[moved] * max(draw.drawn[-1], _LEAST_SIGMA), recipients.target
+            values[moved], gaps[moved] * max(draw.drawn[-1], LEAST_SIGMA), recipients.target
         )
         _count_beyond(recipients, scores[moved, 0], means.min() - 1, means.max() + 1)
     return values

@@ -13,7 +13,7 @@ class Response:
     scale: LogScale | None
     centre: float
     spread: float
-    #: Values that many rows share. Each has a score of its own, and the mean is that of the other rows.
+    #: Values that many rows share. They have a model of their own, and all else is of the other rows.
     spikes: tuple[float, ...] = ()
     #: Whether the size of the residual has a score.
     uneven: bool = False
@@ -33,10 +33,6 @@ class Response:
     def values(self, modelled: np.ndarray) -> np.ndarray:
         values = modelled * self.spread + self.centre
         return self.scale.inverse(values) if self.scale else values
-
-    def spiked(self, values: np.ndarray) -> np.ndarray:
-        """Shape (spikes, rows)."""
-        return values == np.array(self.spikes)[:, None]
 
     def bins(self, values: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.cuts, values)

@@ -4,6 +4,7 @@ Each score is a regression of some function of the target, in units of what that
 unexplained. So a score counts in the distance by how much it tells.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training
 from micefleet.methods.response import Response
 from micefleet.numerics import neighbours
-from micefleet.numerics.least_squares import LinearFit, shrinking_least_squares
-from micefleet.numerics.linalg import Cholesky
+from micefleet.numerics.least_squares import LinearFit, least_squares, shrinking_least_squares
 from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.matrix import Matrix
 
+#: Of a target's spread: what float32 leaves of an exact fit.
+LEAST_SIGMA = 1e-4
 _MOST_MODES = 3
 # Of more donors than this, a random half serves as the resample.
 _PLENTY = 12_000
@@ -63,59 +65,44 @@ def bordered(gram: np.ndarray, sums: np.ndarray) -> np.ndarray:
     return cross
 
 
+def outside(spikes: Sequence[float], cases: Cases) -> Cases:
+    return cases.subset(~np.isin(cases.y, spikes)) if spikes else cases
+
+
 def fit_response(training: Training, response: Response) -> tuple[LinearFit, np.ndarray, int] | None:
     """The fit of the mean, the drawn coefficients of every further score, and the rows; None if too few."""
-    gram = gram_in(training)
-    moments, outside = training.total(partial(_mean_sums, response))
-    plain = gram if outside is None else outside
-    if plain[0, 0] < 3:
+    gram = None if response.spikes else gram_in(training)
+    sums, own = training.total(partial(_mean_sums, response))
+    gram = own if gram is None else gram
+    if gram[0, 0] < 3:
         return None
-    fit = shrinking_least_squares(bordered(plain, moments), training.target.spares(training.slots), _REPEATS)
-    scores = [np.empty((0, len(training.slots)))]
-    if response.spikes or response.uneven or response.cuts:
-        sizes, spikes, bins = training.total(partial(_score_sums, response, fit.coefficients))
+    fit = shrinking_least_squares(bordered(gram, sums), training.target.spares(training.slots), _REPEATS)
+    scores = [np.empty((0, len(gram)))]
+    if response.uneven or response.cuts:
+        sizes, bins = training.total(partial(_score_sums, response, fit.coefficients))
         if response.uneven:
-            scores.append(_drawn_scores(plain, sizes[None, :-1], sizes[-1:], training.rng))
-        if response.spikes:
-            scores.append(_drawn_scores(gram, spikes, spikes[:, 0], training.rng))
+            coefficients, sigma = least_squares(bordered(gram, sizes), dependent=_REPEATS).draw(training.rng)
+            scores.append(coefficients[None] / max(sigma, LEAST_SIGMA))
         if response.cuts:
             scores.append(discriminants(gram, bins, _MOST_MODES))
-    return fit, np.concatenate(scores)[: neighbours.MOST_SCORES - 1], round(gram[0, 0])
+    return fit, np.concatenate(scores), round(gram[0, 0])
 
 
-def _mean_sums(response: Response, cases: Cases) -> tuple[np.ndarray, np.ndarray | None]:
+def _mean_sums(response: Response, cases: Cases) -> tuple[np.ndarray, Any]:
     """With spikes, also the cross-products of the other rows."""
-    gram = None
-    if response.spikes:
-        cases = cases.subset(~np.isin(cases.y, response.spikes))
-        gram = cases.matrix.gram(precise=False)
+    cases = outside(response.spikes, cases)
+    gram = cases.matrix.gram(precise=False) if response.spikes else None
     return target_sums(cases.matrix, response.modelled(cases.y)), gram
 
 
-def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> tuple[Any, ...]:
-    y, matrix, sizes, spikes, bins = cases.y, cases.matrix, None, None, None
-    spiked = response.spiked(y)
+def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> tuple[Any, Any]:
+    cases, sizes, bins = outside(response.spikes, cases), None, None
     if response.uneven:
-        errors = np.abs(response.modelled(y) - matrix.scores(coefficients[None])[0]) * ~spiked.any(axis=0)
-        sizes = target_sums(matrix, errors)
-    if response.spikes:
-        spikes = matrix.weighted_sums(spiked)
+        errors = response.modelled(cases.y) - cases.matrix.scores(coefficients[None])[0]
+        sizes = target_sums(cases.matrix, np.abs(errors))
     if response.cuts:
-        bins = matrix.level_sums(response.bins(y), len(response.cuts) + 1)
-    return sizes, spikes, bins
-
-
-def _drawn_scores(
-    gram: np.ndarray, moments: np.ndarray, squares: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    factor, scores = Cholesky.of(gram, dependent=_REPEATS), []
-    for moment, total in zip(moments, squares, strict=True):
-        coefficients = factor.solve(moment)
-        left = max(total - coefficients @ moment, 1e-4 * total, 1e-12)
-        scores.append(
-            coefficients / (left / max(gram[0, 0] - len(factor.active), 1)) ** 0.5 + factor.deviate(rng)
-        )
-    return np.array(scores)
+        bins = cases.matrix.level_sums(response.bins(cases.y), len(response.cuts) + 1)
+    return sizes, bins
 
 
 def _strata(matrix: Matrix, slot: int) -> np.ndarray:

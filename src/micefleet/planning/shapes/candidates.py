@@ -54,8 +54,17 @@ class Candidates:
         return tuple(np.sort(self.values[tall[np.argsort(-self.counts[tall])][:_MOST_SPIKES]]).tolist())
 
     @cached_property
+    def ends(self) -> tuple[float, ...]:
+        """The spikes that call for a two-part model. Matching copes with a small heap between others."""
+        shares = self.counts[self.values.searchsorted(self.spikes)] / len(self.ordered)
+        outer = self.values[[0, -1]] if self.spikes else ()
+        return tuple(
+            value for value, share in zip(self.spikes, shares, strict=True) if value in outer or share > 0.2
+        )
+
+    @cached_property
     def _smooth(self) -> np.ndarray:
-        return self.ordered[~np.isin(self.ordered, self.spikes)] if self.spikes else self.ordered
+        return self.ordered[~np.isin(self.ordered, self.ends)] if self.ends else self.ordered
 
     @cached_property
     def scales(self) -> dict[Shape, LogScale]:
@@ -165,7 +174,7 @@ class Candidates:
 
     def response(self, shapes: set[Shape], observed_only: bool) -> Response:
         scale = next((scale for shape, scale in self.scales.items() if shape in shapes), None)
-        spikes, modes = self.spikes * (labels.SPIKES in shapes), labels.MODES in shapes
+        spikes, modes = self.ends * (labels.SPIKES in shapes), labels.MODES in shapes
         low, high = self.margin.support[[0, -1]].tolist()
         snapped, limits = (-np.inf, np.inf), (low, high)
         if not observed_only and (scale or labels.CLOSE_FIT in shapes):

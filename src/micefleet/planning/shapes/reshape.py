@@ -36,7 +36,7 @@ def possible(step: Step, shapes: Iterable[Shape], catalogue: Catalogue) -> set[S
                 return False
             if shape in (labels.LOG, labels.SHIFTED_LOG):
                 return shape in catalogue.column(step.name).scales
-            return bool(catalogue.column(step.name).spikes) if shape == labels.SPIKES else True
+            return bool(catalogue.column(step.name).ends) if shape == labels.SPIKES else True
         matchable = target.column.kind == "nominal" and (not target.named or target.method == MATCHING)
         if shape[0].kind == labels.WITHIN:
             return matchable and not target.strata and plan.schema[str(shape[0].column)].categorical

@@ -196,10 +196,12 @@ class Search:
         target, own = self.step.target, self.candidates(self.step.name)
         flexible = self.method.takes_response and not target.column.categorical and len(own.values) > 2
         if first and flexible:
-            smooth = np.count_nonzero(~np.isin(self.cases.y, own.spikes))
-            if own.spikes and smooth >= max(_FEWEST_ROWS, _ROWS_PER_SLOT * len(self.step.slots)):
+            smooth = np.count_nonzero(~np.isin(self.cases.y, own.ends))
+            if own.ends and smooth >= max(_FEWEST_ROWS, _ROWS_PER_SLOT * len(self.step.slots)):
                 self._adopt(labels.SPIKES)
             self._choose_scale()
+        if target.response and target.response.spikes:
+            self._likelihood()
         response = own.response(self.shapes, target.named) if len(own.values) > 1 else Response(None, 0, 1)
         cases = self._outside_spikes()
         y = response.modelled(cases.y)
@@ -218,14 +220,12 @@ class Search:
         sizes = np.minimum(np.abs(residuals), 4 * residuals.std())[None]
         if self._has_score(labels.UNEVEN, cases, sizes, means):
             means = self._further_terms(cases, sizes, [means])
-        if response.spikes:
-            self._further_terms(self.cases, response.spiked(self.cases.y), [])
         bins = np.searchsorted(own.cuts, cases.y)
         if self._has_score(labels.MODES, cases, bins == np.unique(bins)[1:, None], means):
             self._further_terms(cases, self._level_scores(cases, bins), [means])
 
     def _outside_spikes(self) -> Cases:
-        spikes = self.candidates(self.step.name).spikes
+        spikes = self.candidates(self.step.name).ends
         return (
             self.cases.subset(~np.isin(self.cases.y, spikes)) if labels.SPIKES in self.shapes else self.cases
         )
