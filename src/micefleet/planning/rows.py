@@ -21,7 +21,7 @@ StripeSum = Callable[[Values, int], Any]
 _SAMPLE_ROWS = 20_000
 # The sample grows, so many times at most, until its most incomplete column has this many values.
 _SAMPLE_OBSERVED, _MOST_GROWTH = 8_000, 4
-_SAMPLE_CELLS, _FEWEST_ROWS = 2_000_000, 1_000
+_SAMPLE_CELLS, _FEWEST_ROWS = 1_200_000, 1_000
 
 
 class Sample(NamedTuple):

@@ -10,6 +10,7 @@ from micefleet.methods import MATCHING, method_named
 from micefleet.planning.rows import Sample
 from micefleet.planning.shapes.catalogue import Catalogue
 from micefleet.planning.shapes.labels import LASTING, WITHIN, Shapes, is_term, read_labels
+from micefleet.planning.shapes.mirrors import mirrored
 from micefleet.planning.shapes.pilot import Pilot, observe
 from micefleet.planning.shapes.reshape import possible, reshape, without_fields
 from micefleet.planning.shapes.screen import Screen
@@ -58,7 +59,7 @@ def add_shapes(
     for look in range(_MOST_LOOKS if len(observed.identities) else 0):
         if not waiting:
             break
-        pilot = Pilot(shaped, observed, pilot, set() if look else costly)
+        pilot = Pilot(shaped, observed, pilot, waiting, () if look else costly)
         screen, changed = Screen(pilot.block, catalogue), []
         room = _MOST_ADDED - (shaped.design.size - plan.design.size)
         for name in waiting:
@@ -75,4 +76,8 @@ def add_shapes(
                 changed.append(name)
         shaped = reshape(shapes, catalogue) if changed else shaped
         waiting = [name for name in waiting if name in changed or (name in costly and not look)]
-    return shaped
+    implied = [(name, own) for name, own in mirrored(shapes) if name in searched]
+    for name, own in implied:
+        if method_named(plan.steps[name].target.method).has_sigma:
+            shapes[name] |= possible(plan.steps[name], own - barred.get(name, set()), catalogue)
+    return reshape(shapes, catalogue) if implied else shaped

@@ -1,6 +1,6 @@
 """The curves and scales that a column's observed values allow. Whether they help is decided elsewhere."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class Candidates:
         firsts = np.flatnonzero(np.diff(self.ordered, prepend=-np.inf))
         self.values, self.counts = self.ordered[firsts], np.diff(firsts, append=len(observed))
         self.is_time = np.dtype(column.dtype).kind == "M"
+        self._standard = cache(self._centre_and_spread)
 
     @cached_property
     def spikes(self) -> tuple[float, ...]:
@@ -121,7 +122,7 @@ class Candidates:
         repeated = 2 < len(points) <= len(self.ordered) / ROWS_PER_CELL
         return Cells(self.column.name, points, self.is_time) if repeated else None
 
-    def _standard(self, scale: LogScale | None) -> tuple[float, float]:
+    def _centre_and_spread(self, scale: LogScale | None) -> tuple[float, float]:
         """A centre and spread. Tails count for the spread, but no single outlier does."""
         step = len(self._smooth) // 2000 + 1
         values = scale(self._smooth[::step]) if scale else self._smooth[::step]

@@ -1,5 +1,6 @@
 """One short chain on the sample, so that shapes are looked for among completed predictors."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,9 @@ from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Fill, Question, Shard, fill_determined
 
-_MOST_SWEEPS, _STEADY = 8, 0.8
+_MOST_SWEEPS = 8
+# Sweeps go on while a residual spread that is not loose falls below this share of its last value.
+_STEADY, _LOOSE = 0.8, 0.62
 
 
 def observe(plan: Plan, sample: Sample) -> Observed:
@@ -33,8 +36,18 @@ def observe(plan: Plan, sample: Sample) -> Observed:
 
 
 class Pilot:
-    def __init__(self, plan: Plan, observed: Observed, earlier: "Pilot | None", matched: set[str]) -> None:
-        """Goes on from the values of an `earlier` one. The `matched` columns are spared a costly fit."""
+    def __init__(
+        self,
+        plan: Plan,
+        observed: Observed,
+        earlier: "Pilot | None",
+        changed: Collection[str],
+        matched: Collection[str],
+    ) -> None:
+        """From the values of an `earlier` one, only the columns whose models `changed` are drawn again.
+
+        The `matched` columns are spared a costly fit.
+        """
         self.steps = {name: _on_sample(step, observed, name in matched) for name, step in plan.steps.items()}
         swept = {name: step for name, step in self.steps.items() if name in observed.gaps}
         self.plan = replace(
@@ -55,18 +68,27 @@ class Pilot:
         self.block.encode()
         self._shard = Shard(self.plan, [self.block])
         self.chain = Chain(self.plan, 0, self)
-        self.chain.sweeps = earlier.chain.sweeps if earlier else -1
-        if any(self.plan.changing[step.slots].any() for step in self.steps.values()):
-            self._sweep_until_steady()
+        if not any(self.plan.changing[step.slots].any() for step in self.steps.values()):
+            return
+        if earlier:
+            self._redraw([step for name, step in swept.items() if name in changed])
+        else:
+            self._start()
 
-    def _sweep_until_steady(self) -> None:
+    def _start(self) -> None:
         """A close link shows only once the cells that were filled without it are gone."""
         self.chain.sweep()
         for _ in range(_MOST_SWEEPS):
             before = self._spreads()
             self.chain.sweep()
-            if (self._spreads() >= _STEADY * before).all():
+            if (self._spreads() >= np.minimum(_STEADY * before, _LOOSE)).all():
                 return
+
+    def _redraw(self, steps: list[Step]) -> None:
+        for sweep in (1, 2):
+            for step in steps:
+                self.chain.update(step, sweep)
+        self.chain.flush()
 
     def _spreads(self) -> np.ndarray:
         draws = self.chain.draws.values()

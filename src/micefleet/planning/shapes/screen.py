@@ -99,7 +99,9 @@ class Screen:
         for shapes, statistics, widths in looks:
             merits = statistics / bar.height(widths, len(residuals), len(shapes), len(rows))
             # Among related predictors a look sees little, so a model that has shapes gets a wider search.
-            for at in np.flatnonzero(merits > (_LENIENCE / 3 if curved else _LENIENCE)).tolist():
+            for at in np.flatnonzero(
+                merits > (_LENIENCE / 3 if curved else _LENIENCE + min(len(shapes) / 2000, 0.25))
+            ).tolist():
                 shape = labels.product(*shapes[at]) if len(shapes[at]) == 2 else shapes[at]
                 ranked.append((-merits[at], shape, widths[at], len(shapes)))
         trials, room = {}, _MOST_TRIED
@@ -165,6 +167,8 @@ class Screen:
         cells = np.concatenate([self._standard(part) for part in kept])
         sizes = np.array([len(self._standard(part)) for part in kept])
         squares, firsts = sum(np.square((cells * each) @ cells.T) for each in spread), sizes.cumsum() - sizes
+        some = np.square(cells[:, :: self.size // 1500 + 1])
+        squares = squares / np.maximum(some @ some.T / some.shape[1], 1)
         statistics = np.add.reduceat(np.add.reduceat(squares, firsts), firsts, axis=1) / rows
         names, widths = (
             np.unique([str(part.column) for part in kept], return_inverse=True)[1],

@@ -125,7 +125,7 @@ class Search:
         names = list(dict.fromkeys(source for field in fields for source in field.sources))
         if len(names) <= _MOST_COLUMNS // 2:
             return names
-        some = self.cases.subset(slice(None, None, len(self.cases.rows) // 2000 + 1))
+        some = self.cases.subset(slice(None, None, len(self.cases.rows) // 1500 + 1))
         x, y = some.matrix.dense().clip(-4, 4), some.y.argsort().argsort() / len(some.rows) - 0.5
         merits = np.zeros(len(self.step.slots))
         for cells, response in ((x, y), (x * x, y), (x, np.abs(y) - 0.25)):
