@@ -25,7 +25,7 @@ class PeerRun:
     """For all chains and sweeps, net of set-up."""
     peak_mb: float
     completed: list[pd.DataFrame]
-    """The scored rows of each completed table."""
+    """The first `kept_rows` of each completed table."""
 
 
 def first_rows(path, rows):
@@ -36,7 +36,7 @@ def available(peer, options):
     return bool(shutil.which(options.rscript) if peer == R_MICE else options.peers)
 
 
-def run_peer(peer, table, options, m=1, sweeps=1, method="pmm", repeats=1):
+def run_peer(peer, table, options, m=1, sweeps=1, method="pmm", repeats=1, kept_rows=SCORED_ROWS):
     """Impute a DataFrame with a peer. `method` is R mice's for numbers, and `repeats` is for R alone."""
     labelled = table.select_dtypes("category").dtypes
     levels = {
@@ -45,7 +45,7 @@ def run_peer(peer, table, options, m=1, sweeps=1, method="pmm", repeats=1):
     spec = {"peer": peer, "m": m, "sweeps": sweeps, "method": method, "repeats": repeats}
     with tempfile.TemporaryDirectory() as name:
         folder, here = Path(name), Path(__file__)
-        (folder / "spec.json").write_text(json.dumps(spec | {"factors": levels, "kept_rows": SCORED_ROWS}))
+        (folder / "spec.json").write_text(json.dumps(spec | {"factors": levels, "kept_rows": kept_rows}))
         if peer == R_MICE:
             table.to_csv(folder / "table.csv", index=False)
             usage = watch([options.rscript, here.with_name("run.R"), folder], **ONE_THREAD)

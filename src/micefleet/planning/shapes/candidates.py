@@ -23,8 +23,9 @@ from micefleet.schema import Column, Margin
 _KNOTS = {"curve": (0.2, 0.5, 0.8), "fine_curve": (0.02, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)}
 #: A number with no more values than this may be a category that was numbered.
 MOST_VALUES = 31
-ROWS_PER_CELL = 8
+ROWS_PER_CELL = 4
 _SPIKE_SHARE, _MOST_SPIKES = 0.03, 3
+_FEWEST_FOR_SPIKES = 7
 _MODE_BINS = 8
 # The longer tail against the shorter, between the 5th and 95th percentiles.
 _SKEWED = 1.35
@@ -45,7 +46,7 @@ class Candidates:
     @cached_property
     def spikes(self) -> tuple[float, ...]:
         """Values that hold a notable share of the rows, and far more than their neighbours do."""
-        if len(self.values) <= MOST_VALUES:
+        if len(self.values) < _FEWEST_FOR_SPIKES or self.column.categorical:
             return ()
         around = np.pad(self.counts, 2)
         others = np.max([around[:-4], around[1:-3], around[3:-1], around[4:]], axis=0)

@@ -8,8 +8,8 @@ from micefleet.design.curves import LogScale
 from micefleet.planning.shapes.labels import Shape
 from micefleet.planning.shapes.selection import residuals_on
 
-# In standard errors of a rank correlation.
-_RISING_SPREAD = 2.5
+# Of a rank correlation: in standard errors, and outright.
+_RISING_SPREAD, _LEAST_RISE = 2.5, 0.1
 _CLOSE = 1.15
 
 
@@ -27,7 +27,7 @@ def better_scale(
         fitted = _fitted(straight, logs)
         if not np.ptp(fitted) or not np.ptp(closer):
             continue
-        rising = scale.sign * np.corrcoef(_ranks(closer), sizes)[0, 1] * len(y) ** 0.5
+        rising = scale.sign * np.corrcoef(_ranks(closer), sizes)[0, 1]
         left = float(np.var(logs - fitted))
         # Minus the normal likelihood on the column's own scale, so that two logarithms compare.
         loss = np.log(left + 1e-300) / 2 + scale.sign * logs.mean()
@@ -36,7 +36,7 @@ def better_scale(
             np.var(y - scale.inverse(np.minimum(fitted + scale.sign * left / 2, logs.max())))
             < _CLOSE * np.var(y - means)
         )
-        if rising > _RISING_SPREAD and straighter and loss < least:
+        if rising > max(_RISING_SPREAD / len(y) ** 0.5, _LEAST_RISE) and straighter and loss < least:
             best, least = shape, loss
     return best
 

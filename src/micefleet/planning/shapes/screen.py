@@ -94,7 +94,8 @@ class Screen:
         looks = [self._curves(columns, spread, len(rows))]
         if crossing:
             parts = [Part("", name) for name in columns if self._candidates(name).curves]
-            looks.append(self._products([*curved, *parts], spread, len(rows)))
+            parts += (Part("weekend", name) for name in columns if "weekend" in self._candidates(name).curves)
+            looks.append(self._products(list(dict.fromkeys([*curved, *parts])), spread, len(rows)))
         ranked = []
         for shapes, statistics, widths in looks:
             merits = statistics / bar.height(widths, len(residuals), len(shapes), len(rows))
@@ -107,7 +108,8 @@ class Screen:
         trials, room = {}, _MOST_TRIED
         for _, shape, width, tried in sorted(ranked):
             if width <= room and shape not in barred:
-                trials[shape], room = Trial(self.cells(shape, rows), tried), room - width
+                binary = all(self._candidates(str(part.column)).curves[part.kind].binary for part in shape)
+                trials[shape], room = Trial(self.cells(shape, rows), tried, binary=binary), room - width
         return trials
 
     def uneven_cells(
@@ -171,7 +173,7 @@ class Screen:
         squares = squares / np.maximum(some @ some.T / some.shape[1], 1)
         statistics = np.add.reduceat(np.add.reduceat(squares, firsts), firsts, axis=1) / rows
         names, widths = (
-            np.unique([str(part.column) for part in kept], return_inverse=True)[1],
+            np.unique([_family(part) for part in kept], return_inverse=True)[1],
             np.outer(sizes, sizes),
         )
         first, second = np.nonzero(np.triu((names[:, None] != names) & (widths <= _WIDEST_PRODUCT)))
@@ -179,3 +181,8 @@ class Screen:
             (kept[one], kept[other]) for one, other in zip(first.tolist(), second.tolist(), strict=True)
         ]
         return shapes, statistics[first, second], widths[first, second]
+
+
+def _family(part: Part) -> str:
+    """Curves of one column are never crossed, but for a time's weekends with its other parts."""
+    return f"{part.column} {part.kind.startswith('week')}"

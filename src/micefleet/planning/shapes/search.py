@@ -18,16 +18,16 @@ from micefleet.planning.shapes.levels import matching_shapes
 from micefleet.planning.shapes.pilot import Pilot
 from micefleet.planning.shapes.scales import better_scale
 from micefleet.planning.shapes.screen import Screen
-from micefleet.planning.shapes.selection import Bar, Trial, residuals_on, select, whitened
+from micefleet.planning.shapes.selection import Bar, Trial, cost, residuals_on, select, whitened
 from micefleet.sampler.block import Current
 from micefleet.sampler.plan import Step
 
 _FEWEST_ROWS = 40
 _MOST_ROWS = 14_000
 _ROWS_PER_SLOT = 6
-_MOST_SLOTS = 32
+_MOST_SLOTS = 26
 # A model that has gained so many columns is searched no further.
-_ENOUGH = 16
+_ENOUGH = 14
 _MOST_COLUMNS = 32
 # A straight line is given the benefit of the doubt. Once it is known to be wrong, a missed term costs more
 # than an idle one.
@@ -39,6 +39,8 @@ _CLOSE_FIT = 0.01
 # Means of cells are fixed once, on the sample, so curves that do nearly as well come first.
 _CELL_CREDIT = 0.5
 # A multinomial model that needs curves is matched instead, past so many parameters.
+_MATCHED_PARAMETERS = 100
+# One that the user named takes no more terms past so many.
 _MOST_PARAMETERS = 300
 _HINGES = np.array([0.03, 0.12, 0.3, 0.5, 0.7, 0.88, 0.97])
 #: By kind of curve, the kinds of the same column that it makes needless.
@@ -105,7 +107,8 @@ class Search:
 
     def width(self, shapes: set[Shape] | list[Shape]) -> int:
         terms = filter(labels.is_term, shapes)
-        return sum(len(self.catalogue.field(self.step.name, term, self.shapes).names) for term in terms)
+        fields = (self.catalogue.field(self.step.name, term, self.shapes) for term in terms)
+        return sum(cost(len(field.names), field.binary) for field in fields)
 
     def _cells(self, term: Shape, rows: np.ndarray) -> np.ndarray:
         if term[0].kind != labels.CELLS:
@@ -189,7 +192,7 @@ class Search:
             self._room = min(self._room, _MOST_PARAMETERS // len(residuals) - len(self.step.slots))
         if self._terms(self.cases, residuals, self._bar, weights + 1e-6):
             parameters = len(residuals) * (len(self.step.slots) + self.width(self._added))
-            if matchable and parameters > _MOST_PARAMETERS:
+            if matchable and parameters > _MATCHED_PARAMETERS:
                 self._adopt(labels.MATCHED)
 
     def _number(self, first: bool) -> None:

@@ -53,6 +53,16 @@ class Trial(NamedTuple):
     tried: int
     #: The part of its gain that counts when terms are ranked.
     credit: float = 1.0
+    binary: bool = False
+
+    @property
+    def cost(self) -> int:
+        return cost(len(self.cells), self.binary)
+
+
+def cost(width: int, binary: bool) -> int:
+    """In columns of numbers. Indicators take a bit each, so a sweep reads them faster."""
+    return -(-width // 2) if binary else width
 
 
 def whitened(residuals: np.ndarray) -> np.ndarray:
@@ -122,9 +132,9 @@ def select(
         for shape, span in list(spans.items()):
             unit = _orthonormal(plain[span, span])
             slopes, freedom = unit @ moments[span], len(unit) * responses
-            explained, least = float(np.vdot(slopes, slopes)), bar.least(len(unit)) * rows
+            explained, least = float(np.vdot(slopes, slopes)), bar.least(trials[shape].cost) * rows
             # One that falls far short now will hardly gain from those that are adopted later.
-            if span.stop - span.start > room or not freedom or explained - freedom < least / 4:
+            if trials[shape].cost > room or not freedom or explained - freedom < least / 4:
                 del spans[shape]
                 continue
             merit = explained * trials[shape].credit - _PARSIMONY * freedom - least
@@ -139,7 +149,7 @@ def select(
             return chosen
         (shape, unit), span = best, spans.pop(best[0])
         chosen.append(shape)
-        width = span.stop - span.start
+        width = trials[shape].cost
         room, bar = room - width, replace(bar, adopted=bar.adopted + width)
         sweep = np.eye(len(plain))
         sweep[:, span] -= plain[:, span] @ unit.T @ unit
