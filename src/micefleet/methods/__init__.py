@@ -19,6 +19,8 @@ DEFAULT_METHODS: dict[Kind, str] = {
 }
 #: For a nominal column that its default does not suit.
 MATCHING = "nearest"
+#: For a bell-shaped number whose donors would mostly have imputed predictors.
+NORMAL = "norm"
 _BUILT_IN = {
     "norm": "norm.Norm",
     "pmm": "pmm.PredictiveMeanMatching",

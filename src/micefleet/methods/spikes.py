@@ -1,6 +1,6 @@
 """The first part of a two-part model: whether a number is at one of its spikes, such as zero or a cap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,9 +8,13 @@ import numpy as np
 
 from micefleet.design.fields import Design
 from micefleet.methods.base import Cases, Draw, Recipients, Record, Summary, Target, Training
-from micefleet.methods.levels import Multinomial
+from micefleet.methods.levels import LevelMethod, Logistic, Multinomial
 from micefleet.numerics.noise import pick_levels
 from micefleet.schema import Column
+
+
+def _model(spikes: Sequence[float]) -> LevelMethod:
+    return Logistic() if len(spikes) == 1 else Multinomial()
 
 
 def _as_levels(spikes: tuple[float, ...], cases: Cases) -> Cases:
@@ -49,10 +53,10 @@ class _SpikeTraining:
 
 
 def fit_spikes(training: Training, spikes: tuple[float, ...]) -> Record:
-    """A drawn multinomial model of the spikes, to keep among a draw's details."""
+    """A drawn logistic model of the spikes, to keep among a draw's details."""
     column = Column(training.target.column.name, "nominal", "int8", levels=tuple(range(len(spikes) + 1)))
     shared = training.design, training.slots, training.rng, training.memory, training.starting
-    part = Multinomial().fit(
+    part = _model(spikes).fit(
         _SpikeTraining(training, spikes, replace(training.target, column=column), *shared)
     )
     return {"spikes": spikes, "draw": vars(part)} if len(part.codes) else {}
@@ -61,10 +65,10 @@ def fit_spikes(training: Training, spikes: tuple[float, ...]) -> Record:
 def at_spikes(recipients: Recipients, part: Record) -> np.ndarray:
     """Each recipient's spike, or NaN if it has none."""
     draw = Draw(**part["draw"])
-    chances = Multinomial().chances(recipients.matrix, draw.drawn, draw)
+    chances = _model(part["spikes"]).chances(recipients.matrix, draw.drawn, draw)
     codes = draw.codes[pick_levels(chances, recipients.noise.branch("spikes").uniform())]
     return np.array([np.nan, *part["spikes"]])[codes]
 
 
 def spike_residuals(cases: Cases, part: Record) -> tuple[np.ndarray, np.ndarray]:
-    return Multinomial().residuals(_as_levels(part["spikes"], cases), Draw(**part["draw"]))
+    return _model(part["spikes"]).residuals(_as_levels(part["spikes"], cases), Draw(**part["draw"]))

@@ -13,6 +13,7 @@ from pyarrow import types
 
 from micefleet.errors import InputError
 from micefleet.limits import MAX_LEVELS
+from micefleet.methods import method_named
 from micefleet.notes import Note
 from micefleet.schema import CATEGORICAL_KINDS, Column, Kind, Label
 from micefleet.settings import ColumnSettings
@@ -267,7 +268,11 @@ def is_whole_by_chance(options: ColumnSettings, observed: int, missing: int) -> 
 
 
 def _may_be_levels(options: ColumnSettings) -> bool:
-    return not (options.kind or options.derive or options.bounds or options.method in ("norm", "pmm"))
+    return not (options.kind or options.derive or options.bounds or _wants_numbers(options.method))
+
+
+def _wants_numbers(method: str | None) -> bool:
+    return bool(method and method_named(method).has_sigma)
 
 
 def holds_codes(column: Column, tally: Tally, options: ColumnSettings) -> bool:

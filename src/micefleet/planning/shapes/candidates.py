@@ -90,6 +90,15 @@ class Candidates:
             scales[labels.SHIFTED_LOG] = LogScale(float(origin), float(edge))
         return scales
 
+    @property
+    def is_bell_shaped(self) -> bool:
+        """Whether normal draws would look like the observed values, and keep their sign if they have one."""
+        if len(self.values) <= MOST_VALUES or self.scales or self.spikes or not self.margin.sd:
+            return False
+        standard = (self.ordered - self.margin.mean) / self.margin.sd
+        signed = self.values[0] < 0 or self.margin.mean > 5 * self.margin.sd
+        return bool(signed and 2.4 < np.mean(standard**4) < 4)
+
     @cached_property
     def curves(self) -> dict[str, Curve]:
         """By kind."""

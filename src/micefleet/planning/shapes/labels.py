@@ -29,20 +29,18 @@ Shape = tuple[Part, ...]
 #: By target.
 Shapes = dict[str, set[Shape]]
 
-LOG, SHIFTED_LOG, SPIKES, UNEVEN, MODES, CLOSE_FIT, MATCHED = _OF_TARGET = tuple(
-    (Part(kind),)
-    for kind in (
-        "log scale",
-        "shifted log scale",
-        "spikes",
-        "uneven spread",
-        "modes",
-        "close fit",
-        "matching",
-    )
-)
+_OF_TARGET = [
+    LOG := (Part("log scale"),),
+    SHIFTED_LOG := (Part("shifted log scale"),),
+    SPIKES := (Part("spikes"),),
+    UNEVEN := (Part("uneven spread"),),
+    MODES := (Part("modes"),),
+    CLOSE_FIT := (Part("close fit"),),
+    MATCHED := (Part("matching"),),
+    NORMAL_DRAWS := (Part("normal draws"),),
+]
 #: Those that the observed values decide, whatever fills the gaps of other columns.
-LASTING = {LOG, SHIFTED_LOG, SPIKES, MATCHED}
+LASTING = {LOG, SHIFTED_LOG, SPIKES, MATCHED, NORMAL_DRAWS}
 WITHIN, UNSHRUNK = "within", "unshrunk"
 
 

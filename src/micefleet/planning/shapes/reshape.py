@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from micefleet.design.fields import Design, Field, code_field
-from micefleet.methods import MATCHING, method_named
+from micefleet.methods import MATCHING, NORMAL, method_named
 from micefleet.notes import Note
 from micefleet.planning.shapes import labels
 from micefleet.planning.shapes.catalogue import Catalogue
@@ -37,6 +37,8 @@ def possible(step: Step, shapes: Iterable[Shape], catalogue: Catalogue) -> set[S
             if shape in (labels.LOG, labels.SHIFTED_LOG):
                 return shape in catalogue.column(step.name).scales
             return bool(catalogue.column(step.name).ends) if shape == labels.SPIKES else True
+        if shape == labels.NORMAL_DRAWS:
+            return method.takes_response and not (target.named or target.column.categorical)
         matchable = target.column.kind == "nominal" and (not target.named or target.method == MATCHING)
         if shape[0].kind == labels.WITHIN:
             return matchable and not target.strata and plan.schema[str(shape[0].column)].categorical
@@ -76,13 +78,21 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
             readers = (number for number, field in enumerate(plan.design.fields) if field.sources == (name,))
             unshrunk += design.slots(readers)[1:].tolist()
         strata = [design.spans[own_numbers[shape]].start for shape in own if shape[0].kind == labels.WITHIN]
+        method = (
+            MATCHING
+            if strata or labels.MATCHED in own
+            else NORMAL
+            if labels.NORMAL_DRAWS in own
+            else target.method
+        )
+        shaped = own & _RESPONSES and method_named(method).takes_response
         target = replace(
             target,
             slot=int(moved[target.slot]),
             unshrunk=tuple(sorted(set(unshrunk))),
             strata=min(strata, default=int(moved[target.strata])),
-            method=MATCHING if strata or labels.MATCHED in own else target.method,
-            response=catalogue.column(step.name).response(own, target.named) if own & _RESPONSES else None,
+            method=method,
+            response=catalogue.column(step.name).response(own, target.named) if shaped else None,
         )
         following = (numbers[text] for text, field in added.items() if rewritten.intersection(field.sources))
         return replace(

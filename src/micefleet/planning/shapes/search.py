@@ -16,10 +16,11 @@ from micefleet.planning.shapes.crowding import clear_effects
 from micefleet.planning.shapes.labels import Part, Shape
 from micefleet.planning.shapes.levels import matching_shapes
 from micefleet.planning.shapes.pilot import Pilot
+from micefleet.planning.shapes.reshape import possible
 from micefleet.planning.shapes.scales import better_scale
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.selection import Bar, Trial, cost, residuals_on, select, whitened
-from micefleet.sampler.block import Current
+from micefleet.sampler.block import Current, is_gap
 from micefleet.sampler.plan import Step
 
 _FEWEST_ROWS = 40
@@ -27,7 +28,7 @@ _MOST_ROWS = 14_000
 _ROWS_PER_SLOT = 6
 _MOST_SLOTS = 26
 # A model that has gained so many columns is searched no further.
-_ENOUGH = 14
+_ENOUGH = 13
 _MOST_COLUMNS = 32
 # A straight line is given the benefit of the doubt. Once it is known to be wrong, a missed term costs more
 # than an idle one.
@@ -66,6 +67,9 @@ class Search:
         self.candidates = catalogue.column
         self.shapes, self.barred, self.method = set(shapes), barred, method_named(step.target.method)
         cases = pilot.cases(step)
+        if pair := pilot.plan.slow_pairs.get(step.name):
+            # The pilot is far too short for the partner's imputed values to mean anything.
+            cases = cases.subset(~is_gap(pilot.block.observed.values[pair.partner][cases.rows]))
         size = len(cases.rows)
         self.cases = cases.subset(np.arange(_MOST_ROWS) * size // _MOST_ROWS) if size > _MOST_ROWS else cases
         #: Terms that this look has adopted, and that the pilot's design so lacks.
@@ -74,6 +78,11 @@ class Search:
     def run(self, first: bool, room: int) -> set[Shape]:
         """All the shapes that the model should have. The design can take `room` more columns."""
         column, rows, slots = self.step.target.column, len(self.cases.rows), len(self.step.slots)
+        if self.step.name in self.pilot.plan.slow_pairs and self.candidates(column.name).is_bell_shaped:
+            for shape in possible(self.step, [labels.NORMAL_DRAWS], self.catalogue):
+                self._adopt(shape)
+            if self.shapes and self.method.takes_response:
+                return self.shapes
         if rows < 10 or (slots == 1 and column.kind != "nominal"):
             return self.shapes
         if column.kind == "nominal" and first and rows >= _FEWEST_ROWS:
@@ -224,7 +233,10 @@ class Search:
         if self._has_score(labels.UNEVEN, cases, sizes, means):
             means = self._further_terms(cases, sizes, [means])
         bins = np.searchsorted(own.cuts, cases.y)
-        if self._has_score(labels.MODES, cases, bins == np.unique(bins)[1:, None], means):
+        if (
+            self._has_score(labels.MODES, cases, bins == np.unique(bins)[1:, None], means)
+            and len(own.values) <= MOST_VALUES
+        ):
             self._further_terms(cases, self._level_scores(cases, bins), [means])
 
     def _outside_spikes(self) -> Cases:
