@@ -104,6 +104,15 @@ def parse_expression(text: str) -> Node:
     return _Translation(text, _tokens(text), FUNCTIONS).factor().node
 
 
+def parse_rule(text: str) -> Node:
+    """An expression that may also call `lookup(column)`."""
+    return _Translation(text, _tokens(text), [*FUNCTIONS, "lookup"]).factor().node
+
+
+def is_formula(text: str) -> bool:
+    return any(token.text == "~" for token in _tokens(text))
+
+
 def parse_predictor(text: str) -> Predictor:
     predictor = Predictor(text)
     predictor.expand()
@@ -216,8 +225,8 @@ class _Translation:
     def _call(self, name: str, given: tuple[Node, ...], named: dict[str, Node]) -> Node:
         if name not in self.functions:
             raise _refusal(self.text, f"there is no function {name!r}; {suggestion(name, self.functions)}")
-        if name in FUNCTIONS:
-            least, most = FUNCTIONS[name]
+        if name not in TRANSFORMS:
+            least, most = FUNCTIONS.get(name, (1, 1))
             if named or not least <= len(given) <= most:
                 count = least if least == most else f"{least} to {most:,}"
                 raise _refusal(self.text, f"{name} takes {count} unnamed argument{'s' * (most > 1)}")

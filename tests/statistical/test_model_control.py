@@ -230,3 +230,13 @@ def test_a_delta_shifts_log_odds():
     assert draws(
         micefleet.impute(table, columns={"y": {"delta": np.log(3)}}), table, "y"
     ).mean() == pytest.approx(0.5, abs=0.015)
+
+
+@pytest.mark.parametrize(("noise", "needed"), [(0.2, True), (3, False)])
+def test_rows_that_miss_both_columns_of_a_close_interaction_need_more_sweeps(noise, needed):
+    truth = linear_table(5000)
+    truth["y"] = truth.x + truth.z + truth.x * truth.z + np.random.default_rng(1).normal(0, noise, 5000)
+    run = micefleet.impute(
+        hide(truth, 0.5, columns=["x", "z"]), m=1, sweeps=10, analysis={"formula": "y ~ x * z"}
+    )
+    assert any("miss both" in finding.message for finding in run.diagnostics().findings) == needed

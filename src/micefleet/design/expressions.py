@@ -38,6 +38,14 @@ def _round(values: np.ndarray, digits: Any = 0) -> np.ndarray:
     return np.rint(values * 10.0**digits) / 10.0**digits
 
 
+def _which(*indicators: np.ndarray) -> np.ndarray:
+    """The place of the first that is 1, or else of the only one that is unknown."""
+    stacked = np.array(indicators)
+    ones, unknown = stacked == 1, np.isnan(stacked)
+    by_default = np.where(unknown.sum(axis=0) == 1, unknown.argmax(axis=0), np.nan)
+    return np.where(ones.any(axis=0), ones.argmax(axis=0), by_default)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs")},
     **{name: getattr(np, name) for name in ("floor", "ceil", "sin", "cos", "clip", "negative")},
@@ -46,10 +54,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["min", "minimum"], lambda *operands: reduce(np.minimum, operands)),
     **dict.fromkeys(["max", "maximum"], lambda *operands: reduce(np.maximum, operands)),
     "sum": lambda *operands: reduce(np.add, operands),
+    "which": _which,
     "and": lambda *conditions: _not(_any(*map(_not, conditions))),
     "where": lambda condition, yes, no: np.where(np.isnan(condition), np.nan, np.where(condition, yes, no)),
 }
 _CONDITIONS = (*_COMPARISONS, "in", "not in", "and", "or", "not")
+_SMOOTH = ("+", "-", "*", "/", "**", "negative", "sum", "log", "log2", "log10", "log1p", "exp", "sqrt")
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,39 @@ class Expression:
         while node.operation == "I":
             node = node.operands[0]
         return cls(text, node.columns, node.operation in _CONDITIONS, _Binder(text, schema).number(node))
+
+    @classmethod
+    def working(cls, text: str, program: Node) -> "Expression":
+        """From a tree that is already on working values: it reads a category as its codes."""
+        return cls(text, program.columns, False, program)
+
+    @classmethod
+    def lookup(cls, text: str, source: str, entries: np.ndarray) -> "Expression":
+        """The entry for each level of `source`."""
+        return cls.working(text, Node("look up", (Node("column", value=source),), np.append(entries, np.nan)))
+
+    @property
+    def entries(self) -> np.ndarray:
+        """Of a `lookup`."""
+        return self._program.value[:-1]
+
+    @property
+    def program(self) -> Node:
+        return self._program
+
+    @property
+    def divisors(self) -> tuple[str, ...]:
+        """The columns that it divides by."""
+        return _divisors(self._program)
+
+    @property
+    def smooth(self) -> bool:
+        """Whether it has no steps or corners, so that it can be solved for a number that it reads."""
+        return _is_smooth(self._program)
+
+    @property
+    def linear(self) -> bool:
+        return _is_linear(self._program)
 
     def evaluate(self, values: Values) -> np.ndarray:
         """NaN where an input that matters is NaN. The result may be one of `values`, not a copy."""
@@ -105,6 +148,36 @@ def has_numeric_labels(column: Column) -> bool:
     return not any(isinstance(level, str) for level in column.levels)
 
 
+def label_spacing(column: Column) -> float:
+    """If a category's labels are evenly spaced whole numbers, the step between them. Otherwise 0."""
+    if not has_numeric_labels(column) or len(column.levels) < 2:
+        return 0.0
+    labels = np.array(column.levels, np.float64)
+    steps = np.diff(labels)
+    return float(steps[0]) if (steps == steps[0]).all() and not (labels % 1).any() else 0.0
+
+
+def _is_smooth(node: Node) -> bool:
+    return node.operation in ("column", "literal", "look up") or (
+        node.operation in _SMOOTH and all(map(_is_smooth, node.operands))
+    )
+
+
+def _divisors(node: Node) -> tuple[str, ...]:
+    inner = (name for operand in node.operands for name in _divisors(operand))
+    return (*inner, *(node.operands[1].columns if node.operation == "/" else ()))
+
+
+def _is_linear(node: Node) -> bool:
+    operation, operands, _ = node
+    if operation in ("column", "look up") or not node.columns:
+        return True
+    scaled = operation in ("*", "/") and not (
+        operands[1].columns and (operation == "/" or operands[0].columns)
+    )
+    return (scaled or operation in ("+", "-", "negative", "sum")) and all(map(_is_linear, operands))
+
+
 def _run(node: Node, values: Values) -> Any:
     if node.operation == "column":
         return values[node.value]
@@ -113,6 +186,8 @@ def _run(node: Node, values: Values) -> Any:
     operands = [_run(operand, values) for operand in node.operands]
     if node.operation == "look up":
         return look_up(node.value, *operands)
+    if node.operation == "rank":
+        return np.where(np.isnan(operands[0]), np.nan, np.searchsorted(node.value, operands[0]))
     if node.operation in _COMPARISONS:
         return np.where(np.isnan(np.maximum(*operands)), np.nan, _COMPARISONS[node.operation](*operands))
     return _FUNCTIONS[node.operation](*operands)
@@ -139,6 +214,9 @@ class _Binder:
         if column := self._column(node):
             if not column.categorical:
                 return Node("+", (node, _constant(column.origin))) if column.origin else node
+            if spacing := label_spacing(column):
+                # As arithmetic, so that an equation can be solved for the code.
+                return Node("+", (Node("*", (node, _constant(spacing))), _constant(float(column.levels[0]))))
             if has_numeric_labels(column):
                 return _recoded(column, column.levels)
             raise self._error(

@@ -12,6 +12,7 @@ from micefleet.methods import Draw, Record, method_named
 from micefleet.numerics.matrix import Matrix
 from micefleet.sampler.block import Block, Current
 from micefleet.sampler.plan import Plan
+from micefleet.sampler.shard import served_rows
 
 #: A label, pattern or bin that stands for fewer rows than this could point to one of them.
 FEWEST_SHOWN = 5
@@ -55,10 +56,9 @@ class Evidence:
         return self.logs[0]["models"][self.last(name, "model")[0]]
 
     def drawn_rows(self, name: str) -> np.ndarray:
-        """The sample's rows in which the first chain drew a value, as no gate closed them."""
-        rows, gate = self.sample.observed.gaps[name], self.plan.rules[name].gate
-        drawn = ~np.isnan(self.sample.imputed[name])
-        return rows[drawn & (gate.evaluate(Current(self.sample, rows)) == 1) if gate else drawn]
+        """The sample's rows in which the first chain drew a value, as no rule decided them."""
+        rows = served_rows(self.sample, self.plan.steps[name])
+        return rows[~np.isnan(Current(self.sample, rows)[name])]
 
     def drawn_values(self, name: str) -> np.ndarray:
         """`imputed`, less the cells that a gate closed."""
@@ -67,7 +67,7 @@ class Evidence:
 
     def label(self, name: str, code: int) -> str:
         """The points of a scale are no secret, but a rare nominal label may be somebody's own words."""
-        column = self.plan.schema[name]
+        column = self.plan.column(name)
         rare = column.kind != "ordinal" and 0 < self.plan.margins[name].counts[code] < FEWEST_SHOWN
         return RARE if rare else str(column.levels[code])
 
@@ -79,13 +79,13 @@ class Evidence:
     def _safe_names(self, field: Field) -> Sequence[str]:
         if isinstance(field, Indicators):
             return [f"{field.label}[T.{self.label(field.sources[0], code)}]" for code in field.codes]
-        if any(map(self.has_rare_labels, field.sources)):
+        if any(self.has_rare_labels(name) for name in field.sources if name not in self.plan.views):
             return [field.label] * len(field.names)
         return field.names
 
     def has_rare_labels(self, name: str) -> bool:
         counts = self.plan.margins[name].counts
-        return self.plan.schema[name].kind != "ordinal" and bool(
+        return self.plan.column(name).kind != "ordinal" and bool(
             ((counts > 0) & (counts < FEWEST_SHOWN)).any()
         )
 

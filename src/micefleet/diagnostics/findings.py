@@ -45,7 +45,7 @@ class Diagnostics:
 def diagnose(evidence: Evidence) -> Diagnostics:
     verdict, misfit, unobserved = evidence.verdict, Misfit(evidence), Unobserved(evidence)
     signs = [(each["column"], _unsettled(evidence, each)) for each in verdict.unsettled]
-    for name in evidence.plan.steps:
+    for name in evidence.plan.column_steps:
         levels = unobserved.levels(name)
         found = (
             *unobserved.signs(name, levels),
@@ -64,13 +64,17 @@ def _unsettled(evidence: Evidence, failure: dict[str, Any]) -> Note:
     column, values = failure["column"], {key: failure[key] for key in ("check", "value", "limit")}
     if failure["check"] == "overlap":
         pair = evidence.plan.slow_pairs[column]
-        return Note(
-            "not_converged",
+        text = (
             f"only {100 * pair.share:.2g}% of its observed rows also have {pair.partner!r}, so their "
             f"link takes at least {pair.sweeps:,} sweeps to learn, not {failure['limit']}; run more sweeps, "
-            "or exclude each from the other's predictors",
-            values | {"partner": pair.partner},
+            "or exclude each from the other's predictors"
         )
+        if pair.interacts:
+            text = (
+                f"{100 * pair.share:.2g}% of the rows miss both it and {pair.partner!r}, a pair that takes "
+                f"at least {pair.sweeps:,} sweeps to settle, not {failure['limit']}; leave sweeps at 'auto'"
+            )
+        return Note("not_converged", text, values | {"partner": pair.partner})
     statistic = "trace" if evidence.reads_rare_labels(column) else failure["statistic"]
     how = "still drifts" if failure["check"] == "drift" else "differs between chains"
     return Note(

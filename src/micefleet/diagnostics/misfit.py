@@ -47,7 +47,7 @@ class Misfit:
     def groups(self) -> dict[str, np.ndarray]:
         """For each column that can be grouped by, each row's level or quantile bin. Gaps come last."""
         groups = {}
-        for column in self.plan.schema.modelled:
+        for column in self.plan.table.modelled:
             values, size = Current(self.sample)[column.name], len(column.levels)
             if not column.categorical:
                 # Each tail has a bin of its own, since that is where curves part from lines.

@@ -36,7 +36,7 @@ class Unobserved:
         held_out = self.plan.fit_where.columns if self.plan.fit_where else ()
         return {
             column.name: self._count(column.name, slice(None))
-            for column in self.plan.schema.modelled
+            for column in self.plan.table.modelled
             if column.categorical and column.name not in held_out
         }
 
@@ -46,7 +46,7 @@ class Unobserved:
 
     @cached_property
     def _comparisons(self) -> int:
-        return max(len(self.plan.steps) * sum(map(len, self._level_rows.values())), 1)
+        return max(len(self.plan.column_steps) * sum(map(len, self._level_rows.values())), 1)
 
     def levels(self, name: str) -> dict[str, np.ndarray]:
         """By category, the codes at which a column is imputed and, beyond chance, never observed."""
@@ -54,7 +54,7 @@ class Unobserved:
         if not len(seen) or not len(drawn):
             return {}
         # A gate on a column that follows this one would be a cycle.
-        barred, found = {name, *self.plan.steps[name].downstream}, {}
+        barred, found = {name, *self.plan.column_steps[name].downstream}, {}
         glance, share = seen[spread(len(seen), _GLANCE)], len(drawn) / (len(drawn) + len(seen))
         fewest = max(np.log(_ALARM / self._comparisons) / np.log(share), FEWEST_SHOWN)
         for category, sizes in self._level_rows.items():
@@ -110,13 +110,13 @@ class Unobserved:
 
     @cached_property
     def _seen(self) -> dict[str, np.ndarray]:
-        return {name: np.packbits(~is_gap(self.values[name])) for name in self.plan.steps}
+        return {name: np.packbits(~is_gap(self.values[name])) for name in self.plan.column_steps}
 
     def _strangers(self, name: str) -> list[str]:
         """The predictors that are imputed in all of a column's observed rows to which they apply."""
         margins, table_rows, found = self.plan.margins, self.plan.schema.rows, []
         for other in self.evidence.predictors(name):
-            if other not in self.plan.steps or margins[other].observed > margins[name].missing:
+            if other not in self.plan.column_steps or margins[other].observed > margins[name].missing:
                 continue
             # A sample can miss an overlap that is merely rare.
             expected = self.rows * margins[name].observed * margins[other].observed / table_rows**2

@@ -17,8 +17,9 @@ from micefleet.pipeline.claims import START_OVER, Claim
 from micefleet.pipeline.ingestion import Ingestion
 from micefleet.pipeline.models import Models
 from micefleet.pipeline.publication import completed_tables, publish
-from micefleet.planning.choices import bind_rules
+from micefleet.planning.choices import rebind_rules
 from micefleet.planning.footprint import cut, readable
+from micefleet.sampler.breaches import broken_note, count_breaches
 from micefleet.sampler.frozen import FrozenChain, NewRows
 from micefleet.sampler.plan import Plan, describe_column
 from micefleet.schema import Margin, Schema
@@ -82,7 +83,9 @@ def apply(
             "convergence": {"converged": None},
             "placement": "stripes",
             "seconds": {"reading": time.monotonic() - began},
-            **_describe(models, spec.schema, margins),
+            **_describe(
+                models, spec.schema, margins, _count_breaches(models.plan, lease.store, spec, workers)
+            ),
         }
         margins = {name: _widened(own, models.margins[name]) for name, own in margins.items()}
         prepared = Prepared(margins, fingerprint, has_carried, plan_for_gaps(models.plan, margins))
@@ -94,7 +97,8 @@ def apply(
 
 def plan_for_gaps(plan: Plan, margins: Mapping[str, Margin]) -> Plan:
     """Of a plan for every column, the part that rows with these margins use."""
-    return replace(plan, steps={name: step for name, step in plan.steps.items() if margins[name].missing})
+    used = (name for name in plan.steps if any(margins[each].missing for each in plan.filled_by(name)))
+    return replace(plan, steps={name: plan.steps[name] for name in used})
 
 
 def _identify(
@@ -156,11 +160,22 @@ def _unseen(models: Models, name: str, levels: int) -> np.ndarray:
     """For each level, whether no training row had it."""
     counts, rule = models.margins[name].counts, models.plan.rules[name]
     unseen = np.ones(levels, bool)
-    unseen[: len(counts)] = (counts == 0) & (np.arange(len(counts)) != rule.otherwise) & (not rule.derive)
+    unseen[: len(counts)] = (counts == 0) & (np.arange(len(counts)) != rule.otherwise) & (not rule.computes)
     return unseen
 
 
-def _describe(models: Models, schema: Schema, margins: Mapping[str, Margin]) -> dict[str, Any]:
+def _count_breaches(plan: Plan, store: Location, spec: RunSpec, workers: Workers) -> dict[str, int]:
+    """By label, the new rows whose observed cells break a rule."""
+    if not plan.relations:
+        return {}
+    rows = ObservedCells(store, spec.schema, spec.geometry).rows(workers.map)
+    counts = rows.total(partial(count_breaches, plan.relations, plan.schema))
+    return {relation.label: int(count) for relation, count in zip(plan.relations, counts, strict=True)}
+
+
+def _describe(
+    models: Models, schema: Schema, margins: Mapping[str, Margin], broken: Mapping[str, int]
+) -> dict[str, Any]:
     methods = {each["column"]: str(each["method"] or "derive") for each in models.plan.describe()}
     columns, unseen = [], {}
     for column in schema.columns:
@@ -172,6 +187,9 @@ def _describe(models: Models, schema: Schema, margins: Mapping[str, Margin]) -> 
             unseen[name] = rows
             text = f"levels that training never saw were left as they are in {rows:,} rows"
             notes.append(Note("unseen_levels", text, {"rows": rows}))
+        for relation in models.plan.relations:
+            if relation.columns[0] == name and broken[relation.label]:
+                notes.append(broken_note(relation.label, broken[relation.label]))
         method = methods[name] if column.modelled and missing else ""
         columns.append(describe_column(column, missing, method, notes))
     key = models.id_column if models.id_column and models.id_column in schema else None
@@ -201,7 +219,7 @@ def _widened(own: Margin, trained: Margin) -> Margin:
 
 def _fill_stripe(models: Models, tables: CompletedTables, number: int) -> dict[str, int]:
     values = ObservedCells(tables.store, tables.schema, tables.geometry).working(number)
-    values = {column.name: values[column.name] for column in models.plan.schema.modelled}
+    values = {column.name: values[column.name] for column in models.plan.table.modelled}
     gaps = {name: np.isnan(values[name]) for name in tables.masks}
     plan, coded = _without_unseen(models, tables.schema, values)
     start, stop = tables.geometry.span(number)
@@ -239,7 +257,9 @@ def _without_unseen(
             values[name] = np.where(np.isin(values[name], np.flatnonzero(unseen)), np.nan, values[name])
     if coded:
         columns = tuple(schema[each.name] if each.name in coded else each for each in plan.schema.columns)
-        plan = replace(plan, rules=bind_rules(replace(plan.schema, columns=columns), models.spec.settings))
+        plan = replace(
+            plan, rules=rebind_rules(plan.rules, replace(plan.schema, columns=columns), models.spec.settings)
+        )
     return plan, coded
 
 

@@ -20,11 +20,10 @@ from micefleet.numerics.blas import numeric_environment
 from micefleet.pipeline.finished import Finished
 from micefleet.pipeline.ingestion import CARRIED, summary_key
 from micefleet.pipeline.publication import completed_tables
-from micefleet.sampler import rules
 from micefleet.sampler.block import Current
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.plan import Plan
-from micefleet.sampler.shard import Fill, Shard
+from micefleet.sampler.shard import Fill, Shard, served_rows
 from micefleet.store import integrity
 from micefleet.store.arrays import Array
 from micefleet.store.audit import log_arrays, read_audit
@@ -225,9 +224,7 @@ def _rows(role: str, fill: Fill, wanted: range, shard: Shard) -> list[ReplayedRo
         if role == "fitted":
             rows = block.cases(fill.name, fill.draw.slots[:1], completed=fill.completed).rows
         else:
-            rows = block.observed.gaps[fill.name]
-            applies = rules.is_open(shard.plan, fill.name, Current(block, rows))
-            rows = rows if applies is None else rows[applies]
+            rows = served_rows(block, shard.plan.steps[fill.name])
         places = block.observed.identities[rows]
         inside = (
             (wanted.start <= places) & (places < wanted.stop) & ((places - wanted.start) % wanted.step == 0)

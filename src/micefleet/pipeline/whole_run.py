@@ -147,7 +147,7 @@ def _is_done(known: RunSpec, manifest: dict[str, Any] | None, settings: Settings
 
 def _note_constant_draws(store: Location, spec: RunSpec, plan: Plan, m: int, sweeps: int) -> Plan:
     """The plan, with a note on each column whose gaps all got the same value in every chain."""
-    values: dict[str, set[float]] = {name: set() for name in plan.steps}
+    values: dict[str, set[float]] = {name: set() for name in plan.column_steps}
     draws = dict.fromkeys(values, 0)
     for chain in range(m):
         if not values:

@@ -1,5 +1,7 @@
 """Each column's method and rules, checked against the schema before anything is written."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
@@ -8,6 +10,7 @@ from micefleet.design.expressions import Expression, level_code
 from micefleet.errors import InputError
 from micefleet.methods import DEFAULT_METHODS, method_named
 from micefleet.notes import Note
+from micefleet.planning.relations.labels import read_labels
 from micefleet.sampler.plan import Rule
 from micefleet.schema import Column, Margin, Schema
 from micefleet.settings import ColumnSettings, Settings
@@ -33,6 +36,8 @@ def check_choices(schema: Schema, settings: Settings) -> None:
             raise InputError(f"Column {name!r} is twice in visit_order; list it once.")
     bind_rules(schema, settings)
     bind_fit_where(schema, settings)
+    read_labels(settings.pin, schema, "pin")
+    read_labels(settings.ignore, schema, "ignore")
 
 
 def _check_column(column: Column, given: ColumnSettings) -> None:
@@ -108,7 +113,22 @@ def bind_fit_where(schema: Schema, settings: Settings) -> Expression | None:
 
 def bind_rules(schema: Schema, settings: Settings) -> dict[str, Rule]:
     """A rule for every modelled column, each after its sources."""
-    rules = {column.name: _rule(column, settings.column(column.name), schema) for column in schema.modelled}
+    return sources_first(
+        {column.name: _rule(column, settings.column(column.name), schema) for column in schema.modelled}
+    )
+
+
+def rebind_rules(rules: Mapping[str, Rule], schema: Schema, settings: Settings) -> dict[str, Rule]:
+    """`rules`, with what the user declared bound again to a schema that has more levels."""
+    rebound = dict(rules)
+    for name in rules.keys() & settings.columns.keys():
+        own = _rule(schema[name], settings.column(name), schema)
+        derive = own.derive or rules[name].derive
+        rebound[name] = replace(rules[name], derive=derive, gate=own.gate, low=own.low, high=own.high)
+    return rebound
+
+
+def sources_first(rules: dict[str, Rule]) -> dict[str, Rule]:
     try:
         order = list(TopologicalSorter({name: rule.sources for name, rule in rules.items()}).static_order())
     except CycleError as error:

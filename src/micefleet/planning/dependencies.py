@@ -9,13 +9,13 @@ class Dependencies:
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         """`rules` has each column after its sources."""
         self._rules = rules
-        self._ruled = {name: rule for name, rule in rules.items() if rule.derive or rule.gate or rule.bounded}
+        self._ruled = [name for name, rule in rules.items() if rule.derive or rule.gate or rule.limits]
 
     def downstream(self, name: str) -> tuple[str, ...]:
         """The columns that a change to this one rewrites, sources first."""
         changed = [name]
-        for other, rule in self._ruled.items():
-            if any(source in changed for source in rule.sources):
+        for other in self._ruled:
+            if any(source in changed for source in self._rules[other].sources):
                 changed.append(other)
         return tuple(changed[1:])
 
@@ -24,10 +24,10 @@ class Dependencies:
         changed = {name, *self.downstream(name)}
         return tuple(
             other
-            for other, rule in self._ruled.items()
+            for other in self._ruled
             if other != name
             and (
-                (rule.gate and changed.intersection(rule.gate.columns))
+                ((rule := self._rules[other]).gate and changed.intersection(rule.gate.columns))
                 or changed.intersection(rule.limits)
                 or (rule.derive and rule.bounded and other in changed)
             )

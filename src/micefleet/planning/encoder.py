@@ -41,7 +41,7 @@ class Encoder:
         if column.categorical:
             # A level that was never observed can still come from a rule.
             codes = np.flatnonzero(
-                (margin.counts > 0) | (np.arange(len(column.levels)) == rule.otherwise) | bool(rule.derive)
+                (margin.counts > 0) | (np.arange(len(column.levels)) == rule.otherwise) | rule.computes
             )[1:]
             names = tuple(f"{name}[T.{column.levels[code]}]" for code in codes)
             return Indicators(name, names, (name,), np.zeros(len(codes)), np.ones(len(codes)), codes)

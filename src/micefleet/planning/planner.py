@@ -1,35 +1,33 @@
 """From the schema, margins and settings to a plan."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
 
-from micefleet.design.fields import Design, fence
+from micefleet.design.expressions import Expression, Values
+from micefleet.design.fields import LevelMeans, fence
 from micefleet.errors import InputError
-from micefleet.limits import MAX_DESIGN_WIDTH
-from micefleet.methods import Target, method_named
+from micefleet.grammar import quote
+from micefleet.methods import method_named
 from micefleet.methods.analysis import ANALYSIS_METHODS
 from micefleet.notes import Note
-from micefleet.planning.choices import bind_fit_where, bind_rules, choose_method, named_method
+from micefleet.planning.choices import bind_fit_where, choose_method, named_method
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.predictors import Predictors
-from micefleet.planning.rows import ObservedRows
+from micefleet.planning.relations.adoption import Ruled, adopt_rules
+from micefleet.planning.rows import ObservedRows, StripeSum
+from micefleet.planning.settling import slow_interactions
 from micefleet.planning.shapes import add_shapes
+from micefleet.planning.steps import Model, Steps, start_order
 from micefleet.planning.survey import Findings, Survey
+from micefleet.planning.systems import Systems, keep_signs
+from micefleet.planning.views import View, Views
+from micefleet.sampler.block import hidden_values
 from micefleet.sampler.plan import Plan, Rule, SlowPair, Step
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings
-
-
-@dataclass(frozen=True)
-class _Model:
-    method: str
-    #: Fields, by number.
-    predictors: list[int]
-    response: int | None
-    of_analysis: bool = False
 
 
 def make_plan(
@@ -38,27 +36,59 @@ def make_plan(
     settings: Settings,
     rows: ObservedRows,
     every_column: bool = False,
+    moves: bool = True,
 ) -> Plan:
-    """With `every_column`, complete columns get a model too, as filling new rows needs."""
-    planner = _Planner(schema, margins, settings, every_column)
+    """With `every_column`, complete columns get a model too, as filling new rows needs.
+
+    Without `moves` each step is a column's own, as in the logs of a store of format 1.
+    """
+    sample = cache(partial(rows.sample, schema))
+    ruled = adopt_rules(schema, margins, settings, rows, sample, every_column)
+    planner = _Planner(ruled, settings, every_column)
     survey = planner.survey()
-    findings = survey.conclude(rows.total(survey.sums)) if survey.needed else {}
-    return add_shapes(planner.plan(findings, rows.geometry.blocks), settings, partial(rows.sample, schema))
+    findings = (
+        survey.conclude(rows.total(partial(_with_hidden, ruled.hidden, survey.sums))) if survey.needed else {}
+    )
+    plan = planner.plan(findings, rows.geometry.blocks, moves)
+    return replace(
+        add_shapes(_with_views_kept(plan), settings, sample), schema=plan.schema, hidden=plan.hidden
+    )
+
+
+def _with_views_kept(plan: Plan) -> Plan:
+    """Each move's view as a hidden column, so that its shapes are looked for like any column's."""
+    columns = (*plan.schema.columns, *(plan.steps[name].target.column for name in plan.moves))
+    hidden = plan.hidden | {name: plan.views[name] for name in plan.moves}
+    return replace(plan, schema=replace(plan.schema, columns=columns), hidden=hidden)
+
+
+def _with_hidden(
+    hidden: Mapping[str, Expression], summarise: StripeSum, values: Values, start: int
+) -> object:
+    return summarise({**values, **hidden_values(hidden, values)}, start)
 
 
 class _Planner:
-    def __init__(
-        self, schema: Schema, margins: Mapping[str, Margin], settings: Settings, every_column: bool
-    ) -> None:
-        self.schema, self.settings = schema, settings
-        self.rules, self.fit_where = bind_rules(schema, settings), bind_fit_where(schema, settings)
-        self.margins = {name: _within_gate(margin, self.rules[name]) for name, margin in margins.items()}
-        self.encoder, self.dependencies = Encoder(schema, margins, self.rules), Dependencies(self.rules)
-        self.notes: dict[str, list[Note]] = {column.name: [] for column in schema.modelled}
+    def __init__(self, ruled: Ruled, settings: Settings, every_column: bool) -> None:
+        self.ruled, self.settings, self.every_column = ruled, settings, every_column
+        self.systems, self.fit_where = Systems(ruled), bind_fit_where(ruled.schema, settings)
+        self.systems.keep_signs(settings)
+        margins = ruled.margins
+        self.encoder, self.dependencies = (
+            Encoder(ruled.schema, margins, ruled.rules),
+            Dependencies(ruled.rules),
+        )
+        self.margins = ruled.margins = {
+            name: _within_gate(each, ruled.rules[name]) for name, each in margins.items()
+        }
+        self.notes: dict[str, list[Note]] = {column.name: [] for column in ruled.schema.modelled}
+        for name, note in ruled.notes:
+            self.notes[name].append(note)
         self.targets = [
             name
             for name in self.notes
-            if (every_column or margins[name].missing) and not self.rules[name].derive
+            if (every_column or margins[name].missing)
+            and (not ruled.rules[name].derive or ruled.rules[name].partial)
         ]
         for name in list(self.targets):
             if not len(margins[name].support):
@@ -76,155 +106,166 @@ class _Planner:
     def survey(self) -> Survey:
         return Survey.of(self.encoder, self.targets, self.settings.max_predictors, self.fit_where)
 
-    def plan(self, findings: Findings, blocks: int) -> Plan:
-        predictors = Predictors(self.encoder, self.dependencies, self.settings, findings)
-        notes, models = self.notes, {}
+    def plan(self, findings: Findings, blocks: int, moves: bool) -> Plan:
+        ruled, notes, models = self.ruled, self.notes, {}
+        predictors = Predictors(self.encoder, self.dependencies, self.settings, findings, set(ruled.hidden))
         for name in list(self.targets):
             try:
                 models[name] = self._model(name, predictors, notes[name])
             except InputError as error:
                 self._give_up(name, error)
+        views = list(self._views(models, predictors)) if moves else []
+        models |= {view.column.name: self._view_model(view, models, predictors) for view in views}
         outcome, analysis = predictors.outcome, None
         if outcome and self.settings.analysis:
             method = ANALYSIS_METHODS[self.settings.analysis.family]
-            analysis = _Model(
+            analysis = Model(
                 method, predictors.of(outcome), predictors.as_number(outcome, needed=False), True
             )
         slow_pairs = {name: SlowPair(**pair) for name, pair in findings.get("slow_pairs", {}).items()}
-        steps = _Steps(self, predictors, slow_pairs)
+        steps = Steps(
+            ruled, self.settings, self.dependencies, self.systems, predictors, slow_pairs, self.targets, views
+        )
 
-        start_order = self.dependencies.ordered(sorted(self.targets, key=self._start_rank))
-        made, unfilled = {}, set()
-        for name in reversed(start_order):
+        starting = self.dependencies.ordered(sorted(self.targets, key=self._start_rank))
+        made, unfilled = (
+            {view.column.name: steps.of_view(view, models[view.column.name]) for view in views},
+            set(),
+        )
+        for name in reversed(starting):
             following = [other for other in self.dependencies.downstream(name) if self.margins[other].missing]
             unfilled |= steps.fields_reading(name, *following)
-            made[name] = steps.make(name, models[name], unfilled)
-        first = [name for name in self.settings.visit_order if name in made]
+            made[name] = steps.of_column(name, models[name], unfilled)
         fences = {
             column.name: limits
-            for column in self.schema.modelled
+            for column in ruled.schema.modelled
             if not column.categorical and (limits := fence(self.margins[column.name]))
         }
         for name, (low, high) in fences.items():
             text = f"rows outside {low:.3g} to {high:.3g} are not fitted on"
             notes[name].append(Note("outliers", text, {"low": low, "high": high}))
+        slow = [
+            (name, pair)
+            for name, pair in slow_pairs.items()
+            if steps.reads(models[name], pair.partner) and steps.reads(models[pair.partner], name)
+        ]
+        if outcome and analysis and not ruled.schema[outcome].categorical:
+            terms = [
+                predictors.fields[number] for number in predictors.declared(outcome, analysis.predictors)
+            ]
+            terms = [field for field in terms if not isinstance(field, LevelMeans)]
+            slow += slow_interactions(terms, outcome, ruled.specimen().values, ruled.schema.rows).items()
         return Plan(
-            self.schema,
-            self.margins,
+            ruled.schema,
+            self.margins | {view.column.name: view.margin for view in views},
             steps.design,
-            self.rules,
-            {name: made[name] for name in self.dependencies.ordered([*first, *self.targets])},
-            start_order,
+            ruled.rules | {view.column.name: Rule() for view in views},
+            self._in_visit_order(made, views),
+            start_order(starting, views),
             self.settings.seed,
             blocks,
-            steps.make(outcome, analysis, set()) if outcome and analysis else None,
+            steps.of_column(outcome, analysis, set()) if outcome and analysis else None,
             self.fit_where,
             fences,
             {name: tuple(each) for name, each in notes.items() if each},
-            {
-                name: pair
-                for name, pair in slow_pairs.items()
-                if steps.reads(models[name], pair.partner) and steps.reads(models[pair.partner], name)
-            },
+            {name: pair for name, pair in sorted(slow, key=lambda each: each[1].sweeps) if name in made},
+            found=tuple(relation.label for relation in ruled.relations),
+            relations=tuple(ruled.relations),
+            systems=self.systems.all,
+            hidden=ruled.hidden,
+            views=steps.formulas,
+        )
+
+    def _in_visit_order(self, made: Mapping[str, Step], views: list[View]) -> dict[str, Step]:
+        """Each column comes after the moves that fill it."""
+        first = [name for name in self.settings.visit_order if name in self.targets]
+        steps = [
+            made[each]
+            for name in self.dependencies.ordered([*first, *self.targets])
+            for each in (*(view.column.name for view in views if view.move.columns[0] == name), name)
+        ]
+        # A gate that opens, or a lookup's new entry, changes a source of an equation without solving it.
+        rules = [
+            self.ruled.rules[name] for each in self.systems.all for name in (*each.unknowns, *each.derived)
+        ]
+        if steps and any(rule.gate or rule.partial for rule in rules):
+            steps[-1] = replace(steps[-1], reconciles=True)
+        return {step.name: step for step in steps}
+
+    def _views(self, models: Mapping[str, Model], predictors: Predictors) -> Iterator[View]:
+        ruled, views = self.ruled, Views(self.ruled, self.systems, self.dependencies, self.every_column)
+        yield from views.pairs(set(models))
+        for name, model in models.items():
+            plain = not (
+                named_method(ruled.schema[name], self.settings) or predictors.needs_compatible_draws(name)
+            )
+            if plain and ruled.schema[name].categorical and method_named(model.method).uses_donors:
+                yield from views.within_strata(name)
+        distances: list[tuple[tuple[float, ...], View]] = []
+        for pair in self._ordered_pairs():
+            for view in views.distances(
+                pair, {name for name in pair if name in models and self._is_plain(name, predictors)}
+            ):
+                name = view.move.columns[0]
+                # Upward from the least, then downward from the greatest.
+                sign, height = -1 if name == pair[0] else 1, len(ruled.rules[name].above)
+                distances.append(((-sign, sign * height, sign * self.margins[name].mean), view))
+                ruled.round_like_observed([name])
+                keep_signs(ruled, [name], self.settings)
+        yield from (view for _, view in sorted(distances, key=lambda each: each[0]))
+
+    def _ordered_pairs(self) -> list[tuple[str, ...]]:
+        """Those that were found, and those in which the user bounded one column by another as it stands."""
+        ruled = self.ruled
+        pairs = [relation.columns for relation in ruled.relations if relation.kind == "order"]
+        for name, rule in ruled.rules.items():
+            for bound, direction in ((rule.low, -1), (rule.high, 1)):
+                if bound and [bound.text.strip()] == list(map(quote, bound.columns)):
+                    pairs.append((name, *bound.columns)[::direction])
+        return [
+            pair
+            for pair in dict.fromkeys(pairs)
+            if not any(
+                ruled.rules[name].gate or ruled.schema[name].categorical or ruled.schema[name].origin
+                for name in pair
+            )
+        ]
+
+    def _is_plain(self, name: str, predictors: Predictors) -> bool:
+        """Whether nothing but its bounds says how a column is to be drawn."""
+        given, column = self.settings.column(name), self.ruled.schema[name]
+        shaped = (
+            named_method(column, self.settings)
+            or given.predictors is not None
+            or given.exclude
+            or given.delta
+        )
+        ruled = self.ruled.rules[name].derive or name in self.systems.slopes
+        return not (shaped or ruled or predictors.needs_compatible_draws(name))
+
+    def _view_model(self, view: View, models: Mapping[str, Model], predictors: Predictors) -> Model:
+        fields = predictors.of_move(view, [models[name].predictors for name in view.move.columns])
+        method = models[view.move.columns[0]].method if view.column.categorical else "pmm"
+        response = predictors.of_view(view.column.name, view.margin) if method_named(method).linear else None
+        return Model(
+            method, fields, response, strata=predictors.codes(view.strata.text) if view.strata else None
         )
 
     def _start_rank(self, name: str) -> tuple[int, float]:
         """Of columns with as many gaps, the coarser comes later, since it may be a recoding of the finer."""
-        return self.margins[name].missing, -(len(self.schema[name].levels) or math.inf)
+        return self.margins[name].missing, -(len(self.ruled.schema[name].levels) or math.inf)
 
-    def _model(self, name: str, predictors: Predictors, notes: list[Note]) -> _Model:
+    def _model(self, name: str, predictors: Predictors, notes: list[Note]) -> Model:
         fields = predictors.of(name)
         width = 1 + sum(len(predictors.fields[number].names) for number in fields)
-        method, note = choose_method(self.schema[name], self.margins[name], self.settings, width)
+        method, note = choose_method(self.ruled.schema[name], self.margins[name], self.settings, width)
         notes += [note] if note else []
         if count := predictors.selects(name):
             notes.append(Note("predictors_selected", f"{count} predictors selected", {"count": count}))
-        return _Model(method, fields, predictors.as_number(name, needed=method_named(method).linear))
+        return Model(method, fields, predictors.as_number(name, needed=method_named(method).linear))
 
 
 def _within_gate(margin: Margin, rule: Rule) -> Margin:
     """The value that stands for a closed gate is never drawn for an open one."""
     inside = margin.support[margin.support != rule.otherwise]
     return replace(margin, support=inside) if 0 < len(inside) < len(margin.support) else margin
-
-
-class _Steps:
-    """Makes steps, once every field is known."""
-
-    def __init__(self, planner: _Planner, predictors: Predictors, slow_pairs: Mapping[str, SlowPair]) -> None:
-        self._slow_pairs = slow_pairs
-        self._planner, self._predictors, self.design = planner, predictors, Design(tuple(predictors.fields))
-        if self.design.size > MAX_DESIGN_WIDTH:
-            raise InputError(
-                f"The models need {self.design.size:,} design columns, over the limit of "
-                f"{MAX_DESIGN_WIDTH:,}; merge levels, or set unneeded columns to kind id."
-            )
-
-    @cached_property
-    def _readers(self) -> dict[str, list[int]]:
-        readers: dict[str, list[int]] = {name: [] for name in self._planner.rules}
-        for number, field in enumerate(self.design.fields):
-            for source in field.sources:
-                readers[source].append(number)
-        return readers
-
-    @cached_property
-    def _gaps(self) -> list[int]:
-        """For each field, the most gaps that any of its sources has to be drawn."""
-        planner = self._planner
-        drawn = {name: planner.margins[name].missing for name in planner.targets}
-        return [max(drawn.get(source, 0) for source in field.sources) for field in self.design.fields]
-
-    def fields_reading(self, *names: str) -> set[int]:
-        return {number for name in names for number in self._readers[name]}
-
-    def reads(self, model: _Model, name: str) -> bool:
-        return method_named(model.method).uses_predictors and not self.fields_reading(name).isdisjoint(
-            model.predictors
-        )
-
-    def make(self, name: str, model: _Model, unfilled: set[int]) -> Step:
-        dependencies, outcome = self._planner.dependencies, self._predictors.outcome
-        downstream, compatible = dependencies.downstream(name), self._predictors.needs_compatible_draws(name)
-        # A compatible draw meets the outcome through the analysis. The start has none yet, and may use it.
-        unseen = (outcome, *dependencies.downstream(outcome)) if outcome and compatible else ()
-        barred, readable = self.fields_reading(*unseen), self._predictors.readable(name)
-        return Step(
-            self._target(name, model),
-            self.design.slots(number for number in model.predictors if number not in barred),
-            self.design.slots(number for number in model.predictors if number not in unfilled),
-            downstream,
-            tuple(sorted(self.fields_reading(name, *downstream))),
-            dependencies.guards(name),
-            compatible,
-            fits_completed=compatible or model.of_analysis,
-            predictors=tuple(other for other in readable if other not in unseen),
-            named_terms=self._planner.settings.column(name).predictors is not None,
-        )
-
-    def _target(self, name: str, model: _Model) -> Target:
-        column, margin, settings = (
-            self._planner.schema[name],
-            self._planner.margins[name],
-            self._planner.settings,
-        )
-        gaps = max((self._gaps[number] for number in model.predictors), default=0)
-        overlap = max(1 - gaps / max(margin.observed, 1), 0)
-        # The margins also count rows that are gated or held out, which can hide how little a pair overlaps.
-        if (pair := self._slow_pairs.get(name)) and self.reads(model, pair.partner):
-            overlap = min(overlap, pair.share)
-        target = Target(
-            column,
-            margin,
-            model.method,
-            named=bool(named_method(column, settings)),
-            delta=settings.column(name).delta,
-            overlap=overlap,
-            unshrunk=tuple(self.design.slots(self._predictors.declared(name, model.predictors))[1:].tolist()),
-        )
-        if model.response is None:
-            return target
-        slot = self.design.spans[model.response].start
-        return replace(
-            target, slot=slot, centre=float(self.design.centres[slot]), scale=float(self.design.scales[slot])
-        )

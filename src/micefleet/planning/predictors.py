@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 
-from micefleet.design.fields import Field, Indicators, number_field
+from micefleet.design.fields import Field, Indicators, code_field, number_field
 from micefleet.design.terms import Term, code_terms
 from micefleet.errors import InputError
 from micefleet.grammar import Product, parse_formula, parse_predictor
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.survey import Findings, level_means_field
+from micefleet.planning.views import View
+from micefleet.schema import Margin
 from micefleet.settings import Settings
 
 _BASES = ("bs", "cr", "poly")
@@ -18,8 +20,15 @@ class Predictors:
     """Fields are added as models ask for them, and are known by their number in `fields`."""
 
     def __init__(
-        self, encoder: Encoder, dependencies: Dependencies, settings: Settings, findings: Findings
+        self,
+        encoder: Encoder,
+        dependencies: Dependencies,
+        settings: Settings,
+        findings: Findings,
+        hidden: set[str],
     ) -> None:
+        """`hidden` columns predict nothing, since the table's own say the same."""
+        self._hidden = hidden
         self._encoder, self._dependencies, self._settings = encoder, dependencies, settings
         self._schema = encoder.schema
         self.fields: list[Field] = []
@@ -27,7 +36,7 @@ class Predictors:
         self._own = {
             column.name: self._add(column.name, field)
             for column in self._schema.modelled
-            if (field := encoder.column(column.name))
+            if column.name not in hidden and (field := encoder.column(column.name))
         }
         #: By target, then by category with many levels.
         self._level_means: dict[str, dict[str, int]] = {}
@@ -79,7 +88,7 @@ class Predictors:
         """Whether a column acts on the outcome of the analysis in other than a straight line."""
         changed = {name, *self._dependencies.downstream(name)}
         return self.outcome not in changed and any(
-            other in changed and (not _is_plain(product) or self._encoder.rules[other].derive)
+            other in changed and (not _is_plain(product) or self._settings.column(other).derive)
             for product in self._analysis
             for other in _columns(product)
         )
@@ -91,7 +100,7 @@ class Predictors:
 
     def of(self, name: str) -> list[int]:
         given, level_means = self._settings.column(name), self._level_means.get(name, {})
-        barred = {name, *self._dependencies.downstream(name), *given.exclude}
+        barred = self._barred(name)
         columns = [
             other for other in (*self._selected.get(name, self._own), *level_means) if other not in barred
         ]
@@ -117,12 +126,48 @@ class Predictors:
 
     def readable(self, name: str) -> list[str]:
         """The columns that a model may read, unless its terms are named."""
-        barred = {name, *self._dependencies.downstream(name), *self._settings.column(name).exclude}
-        chosen = set(self._selected.get(name, self._own))
+        barred, chosen = self._barred(name), set(self._selected.get(name, self._own))
         names = (column.name for column in self._schema.modelled)
         return [
             other for other in names if other not in barred and (other in chosen or other not in self._own)
         ]
+
+    def _barred(self, name: str) -> set[str]:
+        return {
+            name,
+            *self._dependencies.downstream(name),
+            *self._settings.column(name).exclude,
+            *self._hidden,
+        }
+
+    def own(self, names: Iterable[str]) -> list[int]:
+        """The fields through which these columns predict others."""
+        return [self._own[name] for name in names if name in self._own]
+
+    def readable_by_move(self, view: View) -> tuple[str, ...]:
+        readable = {other for name in view.move.columns for other in self.readable(name)} | set(view.holds)
+        readable -= self._barred_to_move(view)
+        return tuple(column.name for column in self._schema.modelled if column.name in readable)
+
+    def _barred_to_move(self, view: View) -> set[str]:
+        excluded = {other for name in view.move.columns for other in self._settings.column(name).exclude}
+        return {*view.changes, *excluded, *self._hidden} - set(view.holds) | self._hidden
+
+    def of_move(self, view: View, own: list[list[int]]) -> list[int]:
+        """The predictors of the columns that a move fills, less those that it changes, and what it holds."""
+        named = any(self._settings.column(name).predictors is not None for name in view.move.columns)
+        numbers, barred = (
+            (set.intersection if named else set.union)(*map(set, own)),
+            self._barred_to_move(view),
+        )
+        numbers = {number for number in numbers if barred.isdisjoint(self.fields[number].sources)}
+        return sorted(numbers.union(self.own(view.holds)))
+
+    def of_view(self, name: str, margin: Margin) -> int:
+        return self._add((name,), number_field(name, margin))
+
+    def codes(self, name: str) -> int:
+        return self._add(("codes", name), code_field(name))
 
     def declared(self, name: str, numbers: list[int]) -> list[int]:
         """Those of a model's fields that read only columns of the declared analysis, if it is one of them."""

@@ -41,10 +41,11 @@ def render_report(
     plan, flagged = evidence.plan, {finding.column for finding in diagnostics.findings}
     unsettled = {each["column"] for each in evidence.verdict.unsettled}
     ranked = sorted(
-        plan.steps, key=lambda name: (name not in unsettled, name not in flagged, -plan.margins[name].missing)
+        plan.column_steps,
+        key=lambda name: (name not in unsettled, name not in flagged, -plan.margins[name].missing),
     )
     chosen = set(ranked[:_MOST_CHARTED])
-    charted = [name for name in plan.steps if name in chosen]
+    charted = [name for name in plan.column_steps if name in chosen]
     return _template("report.html").render(
         manifest=manifest,
         version=__version__,
@@ -53,12 +54,14 @@ def render_report(
         notes=summary.splitlines()[1:],
         rows=plan.schema.rows,
         filled=sum(
-            plan.margins[name].missing - manifest["gaps_left"].get(name, 0) for name in plan.incomplete
+            plan.margins[name].missing - manifest["gaps_left"].get(name, 0)
+            for name in plan.incomplete
+            if name in plan.table
         ),
         sampled=len(evidence.sample.x),
         chains=len(evidence.logs),
         unsettled=unsettled,
-        uncharted=len(plan.steps) - len(charted),
+        uncharted=len(plan.column_steps) - len(charted),
         patterns=sections.patterns(evidence),
         traces=[(name, drawn) for name in charted if (drawn := sections.traces(evidence, name))],
         distributions=list(filter(None, (sections.distribution(evidence, name) for name in charted))),

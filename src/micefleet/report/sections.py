@@ -24,7 +24,8 @@ _DAY = 86_400
 def patterns(evidence: Evidence) -> dict[str, Any]:
     """The commonest combinations of gaps among the columns that have most."""
     plan, observed = evidence.plan, evidence.sample.observed
-    names = sorted(plan.incomplete, key=lambda name: -plan.margins[name].missing)[:_PATTERN_COLUMNS]
+    incomplete = [name for name in plan.incomplete if name in plan.table]
+    names = sorted(incomplete, key=lambda name: -plan.margins[name].missing)[:_PATTERN_COLUMNS]
     keys = np.zeros(len(observed.identities), np.int64)
     for bit, name in enumerate(names):
         keys[is_gap(observed.values[name])] += 1 << bit
@@ -37,7 +38,7 @@ def patterns(evidence: Evidence) -> dict[str, Any]:
         ],
         "shares": counts[common] / len(keys),
         "rest": 1 - counts[common].sum() / len(keys),
-        "unlisted": len(plan.incomplete) - len(names),
+        "unlisted": len(incomplete) - len(names),
     }
 
 
@@ -176,7 +177,7 @@ def models(evidence: Evidence, notes: dict[str, str]) -> list[dict[str, Any]]:
             "rows": evidence.draws[name].rows,
             "predictors": len(evidence.predictors(name)),
             "effects": effects(evidence, name, named) if named else [],
-            "note": notes[name],
+            "note": notes.get(name, ""),
         }
         for name, step in evidence.plan.steps.items()
     ]

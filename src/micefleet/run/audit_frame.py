@@ -11,14 +11,17 @@ from micefleet.sampler.log import VECTORS, unpack_vectors, worded
 
 _COLUMNS = (
     *("chain", "sweep", "column", "method", "predictors", "rows_fitted", "fitted", "drawn"),
-    *("cells", "mean", "sd", "min", "max", "shares", "checksum", "fallback", "seconds"),
+    *("cells", "mean", "sd", "min", "max", "shares", "checksum", "fallback", "seconds", "rules"),
 )
 
 
 def audit_frame(
     run: StoredRun, chain: int | None, sweep: int | None, column: str | None, start: bool
 ) -> pd.DataFrame:
-    name = None if column is None else run.spec.schema[str(column)].name
+    name = None if column is None else str(column)
+    if name is not None and name not in run.spec.schema:
+        # A rule's own step, or else refused.
+        run.plan.column(name)
     entries = [
         entry
         for number in (range(run.m) if chain is None else [chain])
@@ -30,18 +33,17 @@ def audit_frame(
 def _entries(
     run: StoredRun, chain: int, sweep: int | None, column: str | None, start: bool
 ) -> Iterator[dict[str, Any]]:
-    log = run.log(chain)
+    log, schema = run.log(chain), run.spec.schema
     vectors = {name: unpack_vectors(log, name) for name in VECTORS}
     for place, (made_in, number) in enumerate(zip(log["sweep"].tolist(), log["model"].tolist(), strict=True)):
         model = log["models"][number]
-        if column not in (None, model["column"]) or not (
-            made_in > 0 or start if sweep is None else made_in == sweep
-        ):
+        name = model["column"]
+        if column not in (None, name) or not (made_in > 0 or start if sweep is None else made_in == sweep):
             continue
         labels = {
             "fitted": model["parameters"],
             "drawn": model["parameters"],
-            "shares": run.spec.schema[model["column"]].levels,
+            "shares": (schema[name] if name in schema else run.plan.column(name)).levels,
         }
         events = json.loads(log["events"][place] or "{}")
         yield {
@@ -53,6 +55,7 @@ def _entries(
                 for key in ("rows_fitted", "cells", "mean", "sd", "min", "max", "seconds")
             },
             **{key: dict(zip(labels[key], vectors[key][place].tolist(), strict=False)) for key in VECTORS},
+            "rules": model.get("rules", []),
             "checksum": f"{log['checksum'][place]:016x}",
             "fallback": "; ".join(f"{code}: {worded(code, event)}" for code, event in events.items()),
         }

@@ -34,7 +34,7 @@ def gather(run: StoredRun) -> Evidence:
     row_bytes = plan.design.row_bytes + 24 * len(plan.rules)
     share = min(CHECKED_ROWS / fewest, _SAMPLE_BYTES / row_bytes / geometry.rows, 1)
     numbers = range(math.ceil(share * geometry.blocks))
-    cells = ObservedCells(run.store, plan.schema, geometry)
+    cells = ObservedCells(run.store, plan.table, geometry)
     parts = cells.load(plan, numbers, [space] * len(numbers), lambda: None)
 
     record, blocks, chains = run.checkpoint(0).record(), [Block(plan, part, space) for part in parts], []
@@ -58,7 +58,7 @@ def gather(run: StoredRun) -> Evidence:
         logs,
         _last_models(run, record, logs[0]),
         sample,
-        {name: np.array([chain[name] for chain in chains]) for name in plan.steps},
+        {name: np.array([chain[name] for chain in chains]) for name in plan.column_steps},
     )
 
 

@@ -1,18 +1,20 @@
 """One block of rows: what was observed, which all chains share, and one chain's current values."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from micefleet.design.expressions import Expression, Values
 from micefleet.design.fields import IDENTITIES
 from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.sampler.plan import Plan
+from micefleet.schema import Column
 
 _LARGEST_ALLOCATION = 256 << 20
 NO_ROWS = np.empty(0, np.int32)
@@ -76,6 +78,10 @@ class Observed:
     def of(
         cls, plan: Plan, number: int, identities: np.ndarray, values: dict[str, np.ndarray], space: Space
     ) -> "Observed":
+        values = values | {
+            name: keep(space, as_held(plan.schema[name], cells))
+            for name, cells in hidden_values(plan.hidden, values).items()
+        }
         gaps = {
             name: keep(space, np.flatnonzero(is_gap(values[name])).astype(np.int32))
             for name in plan.incomplete
@@ -94,6 +100,21 @@ class Observed:
                 fittable &= ~((values[name] < low) | (values[name] > high))
             observed.fittable = keep(space, fittable)
         return observed
+
+
+def hidden_values(hidden: Mapping[str, Expression], values: Values) -> dict[str, np.ndarray]:
+    """The working values of hidden columns, from the observed cells of the table's own."""
+    rows, found = len(next(iter(values.values()), ())), dict[str, np.ndarray]()
+    for name, formula in hidden.items():
+        cells = formula.evaluate(
+            {each: found[each] if each in found else as_working(values[each]) for each in formula.columns}
+        )
+        found[name] = np.full(rows, np.where(np.isfinite(cells), cells, np.nan))
+    return found
+
+
+def as_held(column: Column, working: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(working, nan=-1).astype(column.dtype) if column.categorical else working
 
 
 def is_gap(values: np.ndarray) -> np.ndarray:
@@ -115,7 +136,27 @@ class Current(dict[str, np.ndarray]):
         values = self.block.observed.values[name]
         return as_working(values if self.rows is None else values.take(self.rows))
 
+    @property
+    def size(self) -> int:
+        return len(self.block.x if self.rows is None else self.rows)
+
+    def part(self, chosen: np.ndarray) -> "Current":
+        """A copy of the rows at these places, with the changes that were set."""
+        part = Current(self.block, chosen if self.rows is None else self.rows[chosen])
+        part.update({name: values[chosen] for name, values in self.items()})
+        return part
+
+    def any_observed(self, names: Iterable[str]) -> np.ndarray:
+        """The value that stands for a closed gate does not count."""
+        seen = np.zeros(self.size, bool)
+        for name in names:
+            values = self.observed(name)
+            seen |= ~np.isnan(values) & (values != self.block.plan.rules[name].otherwise)
+        return seen
+
     def __missing__(self, name: str) -> np.ndarray:
+        if view := self.block.plan.views.get(name):
+            return view.evaluate(self)
         if name == IDENTITIES:
             identities = self.block.observed.identities
             return identities if self.rows is None else identities.take(self.rows)
@@ -127,6 +168,19 @@ class Current(dict[str, np.ndarray]):
                 empty = np.flatnonzero(np.isnan(values))
                 values[empty] = self.block.imputed[name][np.searchsorted(gaps, self.rows[empty])]
         return values
+
+
+def save(names: Iterable[str], current: Current) -> None:
+    """Make the values set in `current` the block's own, in the gaps of these columns."""
+    for name in names:
+        if (gaps := current.block.observed.gaps.get(name)) is None:
+            continue
+        if gaps is current.rows:
+            current.block.imputed[name][:] = current[name]
+        else:
+            empty = np.flatnonzero(np.isnan(current.observed(name)))
+            places = slice(None) if current.rows is None else np.searchsorted(gaps, current.rows[empty])
+            current.block.imputed[name][places] = current[name][empty]
 
 
 class Block:
@@ -162,7 +216,15 @@ class Block:
         observed = self.observed
         usable = np.ones(len(self.x), bool) if observed.fittable is None else observed.fittable.copy()
         column = NO_ROWS
-        if name is not None:
+        if name is not None and (move := self.plan.moves.get(name)):
+            current = Current(self)
+            usable &= np.isfinite(values := current[name])
+            column = np.where(usable, values, 0).astype(self.plan.steps[name].target.column.dtype, copy=False)
+            for each in move.columns:
+                usable[observed.gaps.get(each, NO_ROWS)] = False
+                if gate := self.plan.rules[each].gate:
+                    usable &= gate.evaluate(current) == 1
+        elif name is not None:
             column = observed.values[name]
             if completed:
                 values = Current(self)[name]

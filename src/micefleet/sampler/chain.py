@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
-from micefleet.sampler.shard import Fill, Filled, Query, Question, RevealedQuery
+from micefleet.sampler.shard import EntriesQuery, Fill, Filled, Query, Question, RevealedQuery
 from micefleet.sampler.start import start_phases
 
 # Subtraction that leaves less than this share of a sum of squares has lost too many digits.
@@ -83,18 +83,36 @@ class Chain:
         self.flush()
         self.draws[step.name] = fill.draw
         self._pending = fill, sweep, time.perf_counter() - began
+        if (entries := self.entries(step)) is not None:
+            # Each row drew for itself, and now takes what its level's first row drew.
+            self._pending = replace(fill, entries=entries), sweep, 0.0
+        if fill.reconciles:
+            self._cross = self._peak = None
+
+    def entries(self, step: Step) -> np.ndarray | None:
+        """Of a lookup that lacks some entries, those that the current values give."""
+        if not self.plan.rules[step.name].lookup or step.name not in self.plan.incomplete:
+            return None
+        return self.ask(EntriesQuery(step.name)).values
 
     def fit(self, step: Step, sweep: int, repeat: int = 0) -> Fill:
         """Draw a model from the current values, and return the order to fill from it."""
-        identity = (self.plan.seed, self.number, sweep - repeat, self.plan.schema.positions[step.name])
+        identity = (
+            self.plan.seed,
+            self.number,
+            sweep - repeat,
+            self.plan.schema.positions.get(step.name, step.name),
+        )
         rng, outcome = generator(*identity, "parameters"), None
         if step.compatible and sweep and self.plan.outcome:
             outcome = draw_analysis(self._training(self.plan.outcome, "analysis", rng, sweep, repeat))
         training = self._training(step, f"column {step.name}", rng, sweep, repeat)
         draw = method_named(step.target.method).fit(training)
-        weighed = step.guards and step.target.column.categorical and not method_named(draw.method).uses_donors
+        gating = any(self.plan.rules[name].gate or self.plan.rules[name].limits for name in step.guards)
+        weighed = gating and step.target.column.categorical and not method_named(draw.method).uses_donors
         weights = self._unanswered_weights(step, draw) if weighed else None
-        return Fill(step.name, draw, derive_key(*identity), outcome, training.completed, weights)
+        key = derive_key(*identity)
+        return Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
 
     def _unanswered_weights(self, step: Step, draw: Draw) -> np.ndarray | None:
         """An observed answer reveals that its gate was open, so the rows with none are more often closed.
@@ -121,7 +139,8 @@ class Chain:
         if pending and filled:
             fill, sweep, seconds = pending
             step = self.plan.steps[fill.name]
-            self.log.add(sweep, step.target, self.plan.design, fill.draw, filled, seconds)
+            if fill.entries is None:
+                self.log.add(sweep, self.plan, step, fill.draw, filled, seconds)
             if self._cross is not None and self._peak is not None and filled.change is not None:
                 changed = self.plan.design.slots(step.fields)[1:]
                 self._cross[changed] += filled.change
@@ -140,7 +159,8 @@ class Chain:
         asked, chosen = (
             (slots, np.arange(len(slots))) if is_narrow(len(slots), width) else (np.arange(width), slots)
         )
-        if not self.plan.rules[name].gate and (completed or margin.missing <= margin.observed):
+        plain = not self.plan.rules[name].gate and name not in self.plan.moves
+        if plain and (completed or margin.missing <= margin.observed):
             if self._cross is None:
                 self._cross = self.ask(Query(None, np.arange(width), _precise_gram))
                 self._peak = self._cross.diagonal().copy()
@@ -190,6 +210,12 @@ class _Training:
 
     def level_counts(self) -> np.ndarray:
         plan, column = self.chain.plan, self.target.column
-        if self.completed or plan.fit_where or plan.fences or plan.rules[column.name].gate:
+        if (
+            self.completed
+            or column.name in plan.moves
+            or plan.fit_where
+            or plan.fences
+            or plan.rules[column.name].gate
+        ):
             return self.total(partial(_level_counts, len(column.levels)))
         return self.target.margin.counts

@@ -12,16 +12,36 @@ from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise, pick_levels
 from micefleet.sampler import rules
 from micefleet.sampler.block import Block, Current
+from micefleet.sampler.equations import follow
 from micefleet.sampler.plan import Step
 
-# Candidates for each cell in successive rounds of rejection sampling.
-_ROUNDS = (1, 2, 6, 32, 256)
-_LAST_RESORTS = 64
+#: Candidates for each cell in successive rounds of rejection sampling.
+ROUNDS = (1, 2, 6, 32)
+# Of the two samplers for the cells that those leave.
+_RESAMPLED, _LAST_RESORTS = 256, 64
 # A compatible draw reweights its candidates, and is biased if the same few donors keep coming up. So it
 # takes an eighth of them, within these limits, or so many for each try.
 _COMPATIBLE_DONORS = 64, 2048
 _DONORS_PER_TRY = 32
 _CANDIDATE_BYTES = 1 << 25
+
+
+def batches(cells: np.ndarray, tries: int, block: Block) -> list[np.ndarray]:
+    """As many cells at a time as leave room for all their candidates."""
+    size = max(1, _CANDIDATE_BYTES // (tries * 4 * block.x.width))
+    return [cells[first : first + size] for first in range(0, len(cells), size)]
+
+
+def repeated(noise: Noise, number: int, cells: np.ndarray, tries: int) -> Noise:
+    """For one round's candidates of these cells."""
+    noise = noise.branch(number, cells)
+    return Noise(noise.key, (noise.identities[:, None] * np.int64(tries) + np.arange(tries)).ravel())
+
+
+def best_of(merit: np.ndarray, tries: int) -> tuple[np.ndarray, np.ndarray]:
+    """The place of each cell's first best candidate, and whether that has any merit."""
+    best = merit.reshape(-1, tries).argmax(axis=1) + np.arange(0, len(merit), tries)
+    return best, merit[best] > -np.inf
 
 
 @dataclass
@@ -60,8 +80,6 @@ class Drawing:
         values = self._propose(recipients)
         if self.restricted:
             self._reject_and_redraw(values, rows, noise)
-        if self.step.downstream:
-            values = rules.deduce(self.plan, self.step, Current(self.block, rows), values)
         return values
 
     def _recipients(self, rows: np.ndarray, noise: Noise, tries: int, tally: Counter[str]) -> Recipients:
@@ -83,10 +101,7 @@ class Drawing:
         low, high = rules.bounds(self.plan, self.step.name, Current(self.block, rows))
         if self.floor is not None:
             low = np.maximum(low, self.floor)
-        if spacing := rules.grid(self.target.column):
-            low, high = np.ceil(low / spacing - 1e-9) * spacing, np.floor(high / spacing + 1e-9) * spacing
-            return low - 1e-9 * spacing, high + 1e-9 * spacing
-        return low, high
+        return rules.on_grid(self.target.column, low, high)
 
     def _propose(self, recipients: Recipients) -> np.ndarray:
         values, column = self.method.fill(recipients, self.draw, self.pool), self.target.column
@@ -105,7 +120,7 @@ class Drawing:
         trial = Current(self.block, rows)
         trial[self.step.name] = candidates
         if self.step.guards or self.outcome:
-            rules.propagate(self.plan, self.step.downstream, trial)
+            follow(self.step, trial)
             allowed &= rules.obeys_guards(self.plan, self.step, trial)
         return np.where(allowed, self._log_likelihood(trial) if self.outcome else 0.0, -np.inf)
 
@@ -150,43 +165,49 @@ class Drawing:
     def _reject_and_redraw(self, values: np.ndarray, rows: np.ndarray, noise: Noise) -> None:
         """Replace rejected `values`, trying ever more candidates at once for the cells that remain."""
         pending = np.flatnonzero(np.log(noise.uniform()) >= self._log_acceptance(rows, values))
-        for number, tries in enumerate((*_ROUNDS, _LAST_RESORTS)):
-            batch = max(1, _CANDIDATE_BYTES // (tries * 4 * self.block.x.width))
+        samplers = [
+            *((self._first_accepted, tries) for tries in ROUNDS),
+            (self._resampled, _RESAMPLED),
+            (self._spread_over_bounds, _LAST_RESORTS),
+        ]
+        for number, (sampler, tries) in enumerate(samplers):
             left = [pending[:0]]
-            for first in range(0, len(pending), batch):
-                cells = pending[first : first + batch]
-                left.append(
-                    cells[~self._retry(values, cells, rows, noise.branch(number, cells), number, tries)]
+            for cells in batches(pending, tries, self.block):
+                candidates, merit = sampler(
+                    rows[cells].repeat(tries), repeated(noise, number, cells, tries), tries
                 )
+                best, found = best_of(merit, tries)
+                # A value within the column's own bounds is better than none, whatever else it breaks.
+                settled = found | (number == len(samplers) - 1 and self.bounded)
+                values[cells[settled]] = candidates[best[settled]]
+                left.append(cells[~found])
             pending = np.concatenate(left)
         self._count_unmet(pending >= 0)
 
-    def _retry(
-        self, values: np.ndarray, cells: np.ndarray, rows: np.ndarray, noise: Noise, number: int, tries: int
-    ) -> np.ndarray:
-        """Give each cell its first accepted candidate, and say which had one."""
-        repeated = rows[cells].repeat(tries)
-        noise = Noise(noise.key, (noise.identities[:, None] * np.int64(tries) + np.arange(tries)).ravel())
-        if number < len(_ROUNDS):
-            candidates = self._propose(self._recipients(repeated, noise, tries, Counter()))
-        else:
-            candidates = self._last_resorts(repeated, noise, tries)
-        if self.outcome and number == len(_ROUNDS) - 1:
+    def _first_accepted(self, rows: np.ndarray, noise: Noise, tries: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rejection sampling. Like the two samplers below, it gives candidates and their merit."""
+        candidates = self._propose(self._recipients(rows, noise, tries, Counter()))
+        accepted = np.log(noise.uniform()) < self._log_acceptance(rows, candidates)
+        return candidates, np.where(accepted, 0.0, -np.inf)
+
+    def _resampled(self, rows: np.ndarray, noise: Noise, tries: int) -> tuple[np.ndarray, np.ndarray]:
+        """Few cells get this far. They choose among their candidates in proportion to the likelihood."""
+        candidates = self._propose(self._recipients(rows, noise, tries, Counter()))
+        if self.outcome:
             # A choice among few candidates is biased, unless the value that the cell has is one of them.
-            held = Current(self.block, rows[cells])[self.step.name]
+            held = Current(self.block, rows[::tries])[self.step.name]
             drawn = ~np.isnan(held) & (held != self.plan.rules[self.step.name].otherwise)
             candidates[::tries][drawn] = held[drawn]
-        logs, uniforms = self._log_acceptance(repeated, candidates), noise.uniform()
-        if number < len(_ROUNDS) - 1:
-            merit = np.where(np.log(uniforms) < logs, 0.0, -np.inf).reshape(-1, tries)
-        else:
-            # Few cells get this far. They choose among their candidates in proportion to the likelihood.
-            merit = (logs - np.log(-np.log(uniforms))).reshape(-1, tries)
-        found = merit.max(axis=1) > -np.inf
-        chosen = candidates.reshape(-1, tries)[np.arange(len(cells)), merit.argmax(axis=1)]
-        settled = found | (number == len(_ROUNDS) and self.bounded)
-        values[cells[settled]] = chosen[settled]
-        return found
+        return candidates, self._by_likelihood(rows, candidates, noise)
+
+    def _spread_over_bounds(
+        self, rows: np.ndarray, noise: Noise, tries: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        candidates = self._last_resorts(rows, noise, tries)
+        return candidates, self._by_likelihood(rows, candidates, noise)
+
+    def _by_likelihood(self, rows: np.ndarray, candidates: np.ndarray, noise: Noise) -> np.ndarray:
+        return self._log_acceptance(rows, candidates) - np.log(-np.log(noise.uniform()))
 
     def _last_resorts(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
         """Values spread over the bounds: observed ones where any lie within them."""

@@ -10,8 +10,9 @@ import numpy as np
 
 from micefleet.methods import Cases, Draw, Record, method_named
 from micefleet.numerics.noise import derive_key
-from micefleet.sampler.block import Block, Memory, Observed
+from micefleet.sampler.block import Block, Memory, Observed, hidden_values
 from micefleet.sampler.chain import Chain
+from micefleet.sampler.equations import reconcile_block
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, fill_determined
 from micefleet.sampler.start import start_phases
@@ -52,15 +53,17 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
             "draw": vars(fill.draw),
             "outcome": outcome,
             "level_weights": fill.level_weights,
+            "entries": chain.entries(step),
+            "reconciles": fill.reconciles,
             "pool": pool,
         }
 
     return {
         "starts": [
-            [{step.name: model(step, 0, phase, min(most, _START_DONORS)) for step in steps}, repeats]
+            [[[step.name, model(step, 0, phase, min(most, _START_DONORS))] for step in steps], repeats]
             for phase, (steps, repeats) in enumerate(start_phases(plan, draws))
         ],
-        "models": {name: model(step, sweep, 0, most) for name, step in plan.steps.items()},
+        "models": [[name, model(step, sweep, 0, most)] for name, step in plan.steps.items()],
         "couplings": _couplings(plan, chain.ask(Query(None, np.arange(plan.design.width), _gram))),
     }
 
@@ -74,7 +77,7 @@ def _couplings(plan: Plan, cross: np.ndarray) -> np.ndarray:
     design, names = plan.design, {name: place for place, name in enumerate(plan.steps)}
     own: dict[str, int] = {}
     for number, field in enumerate(design.fields):
-        if field.label in names and field.names:
+        if field.label in names and field.label not in plan.moves and field.names:
             own.setdefault(field.label, number)
     couplings = np.zeros((len(names), len(names)), np.uint8)
     if len(own) < 2:
@@ -135,22 +138,36 @@ class FrozenChain:
         # A lone gap is drawn from observed values only, so it needs no start.
         starts = [models for models, repeats in self.saved["starts"] for _ in range(repeats)] * (sweeps > 1)
         for sweep, models in enumerate([*starts, *[self.saved["models"]] * sweeps]):
-            for name, model in models.items():
-                if name in block.imputed:
-                    key = derive_key(self.plan.seed, self.number, "new rows", sweep, name)
+            for name, model in models:
+                key, move = (
+                    derive_key(self.plan.seed, self.number, "new rows", sweep, name),
+                    self.plan.moves.get(name),
+                )
+                if all(each in block.imputed for each in (move.columns if move else (name,))):
                     outcome = Draw(**model["outcome"]) if model["outcome"] else None
-                    fill = Fill(name, Draw(**model["draw"]), key, outcome, False, model["level_weights"])
+                    fill = Fill(
+                        name,
+                        Draw(**model["draw"]),
+                        key,
+                        outcome,
+                        False,
+                        model["level_weights"],
+                        entries=model["entries"],
+                    )
                     fill_block(block, fill, model["pool"], track=False)
+                if model["reconciles"]:
+                    reconcile_block(block, key)
 
 
 class NewRows:
     """Rows that each have a gap, as all chains see them."""
 
     def __init__(self, plan: Plan, identities: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
-        self.identities, self.values = identities, values
-        empty = {name: np.isnan(cells) for name, cells in values.items()}
+        self.identities, self.values = identities, {**values, **hidden_values(plan.hidden, values)}
+        empty = {name: np.isnan(cells) for name, cells in self.values.items()}
         self.gaps = {name: np.flatnonzero(mask) for name, mask in empty.items() if mask.any()}
-        self.step_gaps = np.array([empty[name] for name in plan.steps], bool).reshape(
+        none = np.zeros(len(identities), bool)
+        self.step_gaps = np.array([empty.get(name, none) for name in plan.steps], bool).reshape(
             len(plan.steps), len(identities)
         )
 

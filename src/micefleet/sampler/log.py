@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.design.fields import Design
-from micefleet.methods import Draw, Record, Target, method_named
+from micefleet.methods import Draw, Record, method_named
+from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Filled
 
 SCALARS = {
@@ -47,16 +47,14 @@ class AuditLog:
             )
             self.entries.update({name: unpack_vectors(saved, name) for name in VECTORS})
 
-    def add(
-        self, sweep: int, target: Target, design: Design, draw: Draw, filled: Filled, seconds: float
-    ) -> None:
-        method, cells = method_named(draw.method), filled.cells
+    def add(self, sweep: int, plan: Plan, step: Step, draw: Draw, filled: Filled, seconds: float) -> None:
+        method, cells, target, design = method_named(draw.method), filled.cells, step.target, plan.design
         mean = filled.total / cells if cells else np.nan
         variance = max(filled.squares - cells * mean**2, 0) / (cells - 1) if cells > 1 else np.nan
         events = {**draw.events, **dict(sorted(filled.tally.items()))}
         entry = {
             "sweep": sweep,
-            "model": self._model(target, design, draw),
+            "model": self._model(plan, step, draw),
             "rows_fitted": draw.rows,
             "cells": cells,
             "mean": target.centre + mean,
@@ -73,7 +71,8 @@ class AuditLog:
         for name, value in entry.items():
             self.entries[name].append(value)
 
-    def _model(self, target: Target, design: Design, draw: Draw) -> int:
+    def _model(self, plan: Plan, step: Step, draw: Draw) -> int:
+        target, design = step.target, plan.design
         key = (
             target.column.name,
             draw.method,
@@ -87,6 +86,8 @@ class AuditLog:
                 "predictors": [design.names[slot] for slot in draw.slots[1:]],
                 "parameters": method_named(draw.method).parameter_names(target, design, draw),
             }
+            if labels := [each.label for each in plan.relations if set(each.columns) & set(step.rewrites)]:
+                model["rules"] = labels
             if model not in self.models:
                 self.models.append(model)
             self._numbers[key] = self.models.index(model)

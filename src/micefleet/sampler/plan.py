@@ -1,8 +1,9 @@
 """Everything that a chain needs to know, fixed before the first sweep."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -23,6 +24,21 @@ class Rule:
     otherwise: float = np.nan
     low: Expression | None = None
     high: Expression | None = None
+    #: Whether `derive` gives working values, from a table with an entry for each level of its source.
+    lookup: bool = False
+    #: Whether the column has a model too, for the rows in which `derive` has no value.
+    partial: bool = False
+    #: Whether `derive` is an equation: where the column is observed, its sources are solved for.
+    equation: bool = False
+    #: Whether the sources were rounded after `derive` was computed, so that it holds less closely.
+    loose: bool = False
+    #: The columns that this one never falls below, and never exceeds. `low` and `high` come first.
+    above: tuple[str, ...] = ()
+    below: tuple[str, ...] = ()
+    #: A floor that the observed values keep, for columns whose values are computed rather than donated.
+    floor: float = -np.inf
+    #: Whether the observed values come so close to zero that even an equation may not take one below it.
+    firm: bool = False
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -35,12 +51,56 @@ class Rule:
         return _columns(self.low, self.high)
 
     @property
+    def computes(self) -> bool:
+        """Whether the column can take values that were never observed in it."""
+        return bool(self.derive) and not self.lookup
+
+    @property
     def bounded(self) -> bool:
-        return bool(self.low or self.high)
+        return bool(self.low or self.high or self.above or self.below or self.floor > -np.inf)
 
 
 def _columns(*expressions: Expression | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for each in expressions if each for name in each.columns))
+
+
+@dataclass(frozen=True)
+class Relation:
+    """An exact rule that was found or pinned."""
+
+    #: As the settings `pin` and `ignore` spell it.
+    label: str
+    kind: Literal["equation", "total", "one_hot", "lookup", "order"]
+    #: First the one that is derived or, of an order, the lesser.
+    columns: tuple[str, ...]
+    #: How the first column follows from the others. For a total or a one-hot set, the sum of all.
+    rule: Rule = Rule()
+    total: float = np.nan
+
+
+@dataclass(frozen=True)
+class System:
+    """Equations that share columns."""
+
+    #: The columns that can be solved for, the most coarsely rounded first.
+    unknowns: tuple[str, ...]
+    #: All that follow from those, sources first.
+    derived: tuple[str, ...]
+    linear: bool
+
+
+@dataclass(frozen=True)
+class Move:
+    """Fills a column through a view, such as its share of a pair or its distance from another column."""
+
+    #: The column to fill, then any partner that is solved for. A row must miss all of them.
+    columns: tuple[str, ...]
+    #: The first column's working value, from the view's and the current ones.
+    inverse: Expression
+    #: A row must have one of these observed, if any are listed.
+    given: tuple[str, ...] = ()
+    #: The equation that the partner is solved from.
+    anchor: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +126,18 @@ class Step:
     predictors: tuple[str, ...] = ()
     #: Whether the user named the model's terms, so that none may be added.
     named_terms: bool = False
+    #: If there is one, the target is a view, and `downstream` starts with the columns that it fills.
+    move: Move | None = None
+    #: Rows in which any of these is observed are left to other steps, once they have a value.
+    yields: tuple[str, ...] = ()
+    #: Whether every row is.
+    starts_only: bool = False
+    #: Columns that are solved for after each draw, to keep the equations.
+    solves: tuple[str, ...] = ()
+    #: The views that read a column which an update changes.
+    views: tuple[str, ...] = ()
+    #: Whether, after the update, every row is made to keep its equations.
+    reconciles: bool = False
 
     @property
     def name(self) -> str:
@@ -73,8 +145,8 @@ class Step:
 
     @property
     def rewrites(self) -> tuple[str, ...]:
-        """The columns that an update can change."""
-        return self.name, *self.downstream
+        """The columns and views that an update can change."""
+        return tuple(dict.fromkeys((self.name, *self.downstream, *self.views)))
 
 
 @dataclass(frozen=True)
@@ -86,6 +158,8 @@ class SlowPair:
     sweeps: int
     #: Of the column's observed rows, those that have the partner too.
     share: float
+    #: Whether the cause is instead a declared interaction. `share` is then of all rows, those that miss both.
+    interacts: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +184,41 @@ class Plan:
     slow_pairs: dict[str, SlowPair] = field(default_factory=dict)
     #: The shapes and rules that were found or pinned, spelled as the settings `pin` and `ignore` take them.
     found: tuple[str, ...] = ()
+    relations: tuple[Relation, ...] = ()
+    systems: tuple[System, ...] = ()
+    #: Columns that the table lacks, with how to find their observed values. They come last in `schema`.
+    hidden: dict[str, Expression] = field(default_factory=dict)
+    #: Values that are computed when they are read, and never kept. A move's has a margin and a rule too.
+    views: dict[str, Expression] = field(default_factory=dict)
+
+    @cached_property
+    def moves(self) -> dict[str, Move]:
+        return {name: step.move for name, step in self.steps.items() if step.move}
+
+    @cached_property
+    def table(self) -> Schema:
+        """The schema without the hidden columns."""
+        columns = tuple(column for column in self.schema.columns if column.name not in self.hidden)
+        return replace(self.schema, columns=columns)
+
+    @cached_property
+    def column_steps(self) -> dict[str, Step]:
+        """The steps whose target is a column of the table."""
+        return {name: step for name, step in self.steps.items() if name in self.table}
+
+    def column(self, name: str) -> Column:
+        """Of the schema, or a move's view."""
+        return self.steps[name].target.column if name in self.moves else self.schema[name]
+
+    def filled_by(self, name: str) -> tuple[str, ...]:
+        """The table's columns whose gaps a step draws, itself or through a view or a hidden column."""
+        step = self.steps[name]
+        if step.move:
+            return tuple(each for own in step.move.columns for each in self.filled_by(own))
+        return self.hidden[name].columns if name in self.hidden else (name,)
+
+    def system_of(self, name: str) -> System:
+        return next(system for system in self.systems if name in system.unknowns)
 
     @cached_property
     def incomplete(self) -> tuple[str, ...]:
@@ -139,10 +248,10 @@ class Plan:
     def describe(self) -> list[dict[str, object]]:
         """A row for each column: its kind, gaps, method and any note."""
         rows: list[dict[str, object]] = []
-        for column in self.schema.columns:
+        for column in self.table.columns:
             name = column.name
-            derived = name in self.incomplete and self.rules[name].derive
-            method = self.steps[name].target.method if name in self.steps else "derive" if derived else ""
+            derived = (name in self.incomplete or name in self.steps) and self.rules[name].derive
+            method = "derive" if derived else self.steps[name].target.method if name in self.steps else ""
             missing = self.margins[name].missing if column.modelled else column.missing
             rows.append(describe_column(column, missing, method, self.notes.get(name, ())))
         return rows

@@ -4,26 +4,27 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from micefleet.design.expressions import Expression
+from micefleet.design.expressions import Expression, Values
 from micefleet.numerics.noise import Noise
 from micefleet.sampler.block import Current
-from micefleet.sampler.plan import Plan, Step
-from micefleet.schema import Column
+from micefleet.sampler.plan import Plan, Rule, Step
+from micefleet.schema import Column, Schema
 
 # In seconds: the days that Python's dates can hold in every time zone.
 _CALENDAR = np.array(["0001-01-02", "9999-12-30"], "M8[s]").astype(np.int64).tolist()
+#: Half a step of rounding, and a little for a constant that was estimated.
+HALF = 0.51
+_BOTH_WAYS = np.array([[-1.0], [1.0]])
 
 
-def _per_row(expression: Expression, current: Current) -> np.ndarray:
-    return np.broadcast_to(
-        expression.evaluate(current), len(current.block.x if current.rows is None else current.rows)
-    )
+def per_row(expression: Expression, current: Current) -> np.ndarray:
+    return np.broadcast_to(expression.evaluate(current), current.size)
 
 
 def is_open(plan: Plan, name: str, current: Current) -> np.ndarray | None:
     """Where a column applies, unless it applies everywhere."""
     gate = plan.rules[name].gate
-    return None if gate is None else _per_row(gate, current) == 1
+    return None if gate is None else per_row(gate, current) == 1
 
 
 def grid(column: Column) -> float:
@@ -57,27 +58,57 @@ def _limits(column: Column) -> tuple[float, float]:
     return (max(first, _CALENDAR[0]), min(last, _CALENDAR[1])) if dtype.kind == "M" else (first, last)
 
 
-def bounds(plan: Plan, name: str, current: Current) -> tuple[np.ndarray, np.ndarray]:
-    """The user's bounds in working values, infinite where unknown."""
-    rule, origin, size = plan.rules[name], plan.schema[name].origin, len(current.observed(name))
-    low, high = np.full(size, -np.inf), np.full(size, np.inf)
-    return (
-        np.fmax(low, _per_row(rule.low, current) - origin) if rule.low else low,
-        np.fmin(high, _per_row(rule.high, current) - origin) if rule.high else high,
-    )
+def bounds(plan: Plan, name: str, current: Current, *, solved: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """In working values, infinite where unknown.
+
+    Those that were found give way to the user's and, but for a firm floor, to a value that was `solved` for.
+    """
+    rule, origin = plan.rules[name], plan.schema[name].origin
+    floor = (0.0 if rule.firm else -np.inf) if solved else rule.floor
+    low, high = np.full(current.size, floor), np.full(current.size, np.inf)
+    for other in () if solved else rule.above:
+        low = np.fmax(low, current[other])
+    for other in () if solved else rule.below:
+        high = np.fmin(high, current[other])
+    least = per_row(rule.low, current) - origin if rule.low else np.nan
+    most = per_row(rule.high, current) - origin if rule.high else np.nan
+    if rule.low or rule.high:
+        low, high = np.fmax(np.fmin(low, most), least), np.fmin(np.fmax(high, least), most)
+    return low, high
 
 
-def computed(column: Column, expression: Expression, current: Current) -> np.ndarray:
+def hair(column: Column, values: np.ndarray) -> np.ndarray:
+    """How far values may be from the legal ones that they stand for."""
+    return np.minimum(1e-6 * grid(column) + precision(column) * np.abs(values), grid(column) / 4)
+
+
+def on_grid(column: Column, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds moved in to the nearest legal values, and widened by a hair."""
+    if not (spacing := grid(column)):
+        return low, high
+    below, above = hair(column, low), hair(column, high)
+    return np.ceil((low - below) / spacing) * spacing - below, np.floor(
+        (high + above) / spacing
+    ) * spacing + above
+
+
+def computed(column: Column, rule: Rule, current: Current, *, rounded: bool = True) -> np.ndarray:
     """A derived column's working values; NaN where the result is not a value that it can hold."""
-    result = _per_row(expression, current)
+    assert rule.derive
+    result = per_row(rule.derive, current)
+    if rule.lookup:
+        return result
     if not column.categorical:
-        return legalise(column, np.where(np.isfinite(result), result - column.origin, np.nan))
+        result = np.where(np.isfinite(result), result - column.origin, np.nan)
+        return legalise(column, result) if rounded else result
     # A condition picks the last of two labelled levels, as a binary outcome's event does.
     numbers = range(2) if isinstance(column.levels[0], str) else column.levels
     return np.select([result == number for number in numbers], list(map(float, range(len(numbers)))), np.nan)
 
 
-def propagate(plan: Plan, names: Iterable[str], current: Current, noise: Noise | None = None) -> None:
+def propagate(
+    plan: Plan, names: Iterable[str], current: Current, noise: Noise | None = None, *, rounded: bool = True
+) -> None:
     """Bring derived and gated columns up to date with the changes set in `current`.
 
     A cell whose gate has just opened gets any observed value from `noise` until its own update, so that
@@ -86,7 +117,9 @@ def propagate(plan: Plan, names: Iterable[str], current: Current, noise: Noise |
     before = Current(current.block, current.rows)
     for name in names:
         rule, observed = plan.rules[name], current.observed(name)
-        values = computed(plan.schema[name], rule.derive, current) if rule.derive else current[name]
+        values = computed(plan.schema[name], rule, current, rounded=rounded) if rule.derive else current[name]
+        if rule.partial:
+            values = np.where(np.isnan(values), current[name], values)
         if (now := is_open(plan, name, current)) is not None:
             if not rule.derive:
                 support = plan.margins[name].support
@@ -94,6 +127,52 @@ def propagate(plan: Plan, names: Iterable[str], current: Current, noise: Noise |
                 values = np.where(is_open(plan, name, before), values, opened)  # type: ignore[arg-type]
             values = np.where(now, values, rule.otherwise)
         current[name] = np.where(np.isnan(observed), values, observed)
+
+
+def is_free(plan: Plan, name: str, current: Current) -> np.ndarray:
+    """Where a cell is a gap that neither a gate nor `derive` decides."""
+    rule, free = plan.rules[name], np.isnan(current.observed(name))
+    if rule.derive:
+        free &= np.isnan(computed(plan.schema[name], rule, current))
+    applies = is_open(plan, name, current)
+    return free if applies is None else free & applies
+
+
+def precision(column: Column) -> float:
+    """The relative error that arithmetic and a trip through text can leave in a value."""
+    return {"float64": 1e-9, "float32": 4e-7, "float16": 2e-3}.get(column.dtype, 1e-14)
+
+
+def misses(schema: Schema, column: Column, rule: Rule, values: Values, wanted: np.ndarray) -> np.ndarray:
+    """Where `derive` is further from the `wanted` values of a number than rounding explains."""
+    assert rule.derive
+    result = np.broadcast_to(rule.derive.evaluate(values), len(wanted))
+    with np.errstate(invalid="ignore"):
+        excess = (
+            np.abs(result - column.origin - wanted) - HALF * grid(column) - precision(column) * np.abs(wanted)
+        )
+        far = np.flatnonzero((excess > 0) & np.isfinite(result))
+        near = {name: values[name][far] for name in rule.derive.columns}
+        for name, cells in near.items() if len(far) and rule.equation else ():
+            if not (source := schema[name]).categorical:
+                nudge = precision(source) * np.abs(cells) + rule.loose * HALF * grid(source)
+                moved = rule.derive.evaluate(near | {name: cells + nudge * _BOTH_WAYS})
+                excess[far] -= np.fmax.reduce(np.abs(moved - result[far]), initial=0)
+    return (excess > 0) & np.isfinite(result)
+
+
+def contradicts(plan: Plan, name: str, current: Current) -> np.ndarray:
+    """Where a derived column was observed, and its sources' current values give something else."""
+    column, rule, observed = plan.schema[name], plan.rules[name], current.observed(name)
+    if rule.lookup:
+        # A level with no entry cannot vouch for the value.
+        wrong = computed(column, rule, current) != observed
+    elif column.categorical:
+        wrong = np.abs(computed(column, rule, current) - observed) > 0
+    else:
+        wrong = misses(plan.schema, column, rule, current, observed)
+    applies = is_open(plan, name, current)
+    return wrong & ~np.isnan(observed) & (True if applies is None else applies)
 
 
 def _undecided(plan: Plan, name: str, current: Current) -> np.ndarray:
@@ -111,19 +190,21 @@ def _decided(plan: Plan, expression: Expression, current: Current) -> tuple[np.n
     waiting = {name: _undecided(plan, name, current) for name in expression.columns}
     known = Current(current.block, current.rows)
     known.update({name: np.where(cells, np.nan, current[name]) for name, cells in waiting.items()})
-    values = _per_row(expression, known)
+    values = per_row(expression, known)
     return values, np.isnan(values) & np.any(list(waiting.values()), axis=0)
 
 
 def obeys_guards(plan: Plan, step: Step, current: Current) -> np.ndarray:
-    """Where the values tried in `current` agree with the other columns' gates and bounds."""
+    """Where the values tried in `current` agree with the other columns' gates, bounds and values."""
     changed = {step.name, *step.downstream}
-    agrees = np.ones(len(current[step.name]), bool)
+    agrees = np.ones(current.size, bool)
     for name in step.guards:
         rule, observed = plan.rules[name], current.observed(name)
         if rule.gate and changed.intersection(rule.gate.columns):
             gate, waiting = _decided(plan, rule.gate, current)
             agrees &= np.isnan(observed) | waiting | ((gate == 1) == (observed != rule.otherwise))
+        if rule.derive and name in changed and (step.solves or not rule.equation):
+            agrees &= ~contradicts(plan, name, current)
         if rule.bounded:
             low, high = bounds(plan, name, current)
             outside = (current[name] < low) | (current[name] > high)
@@ -132,30 +213,3 @@ def obeys_guards(plan: Plan, step: Step, current: Current) -> np.ndarray:
             applies = is_open(plan, name, current)
             agrees &= ~(outside if applies is None else outside & applies)
     return agrees
-
-
-def deduce(plan: Plan, step: Step, block_rows: Current, values: np.ndarray) -> np.ndarray:
-    """Where a derived column was observed although this source was not, solve for the source."""
-    column, rows = step.target.column, block_rows.rows
-    assert rows is not None
-    for name in step.downstream:
-        derive, wanted = plan.rules[name].derive, block_rows.observed(name) + plan.schema[name].origin
-        known = np.flatnonzero(~np.isnan(wanted))
-        if not derive or column.categorical or plan.schema[name].categorical or not len(known):
-            continue
-        trial, guess, nudge = Current(block_rows.block, rows[known]), values[known], 1e-4 * step.target.scale
-        with np.errstate(all="ignore"):
-            for _ in range(12):
-                trial[step.name] = guess + nudge
-                ahead = _per_row(derive, trial)
-                trial[step.name] = guess
-                error = _per_row(derive, trial) - wanted[known]
-                guess = guess - error * nudge / (ahead - wanted[known] - error)
-        low, high = bounds(plan, step.name, trial)
-        solved = (
-            (np.abs(error) <= 1e-9 * (np.abs(wanted[known]) + plan.margins[name].sd))
-            & (low <= guess)
-            & (guess <= high)
-        )
-        values[known[solved]] = legalise(column, guess[solved])
-    return values

@@ -9,13 +9,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from micefleet.design.expressions import look_up
+from micefleet.design.fields import IDENTITIES
 from micefleet.methods import Cases, Draw, Record, method_named
 from micefleet.numerics.kernels import moments
-from micefleet.numerics.noise import derive_key
+from micefleet.numerics.noise import Noise, derive_key
 from micefleet.numerics.sums import Subtree, merge_subtrees
 from micefleet.sampler import rules
-from micefleet.sampler.block import Block, Current
+from micefleet.sampler.block import NO_ROWS, Block, Current, save
 from micefleet.sampler.draws import Drawing
+from micefleet.sampler.equations import count_unmet, follow, reconcile_block, solve_lone_gaps
+from micefleet.sampler.moves import Moving, movable_rows
 from micefleet.sampler.plan import Plan, Step
 
 #: Donors come from the shortest run of blocks expected to hold this many.
@@ -66,11 +70,43 @@ class RevealedQuery:
     draw: Draw
 
     def answer(self, block: Block) -> np.ndarray | None:
-        rows = block.observed.gaps[self.name]
-        if (applies := rules.is_open(block.plan, self.name, Current(block, rows))) is not None:
-            rows = rows[applies]
+        rows = served_rows(block, block.plan.steps[self.name])
         drawing = Drawing(block, block.plan.steps[self.name], self.draw, {})
         return drawing.expected_and_revealed(rows, block.observed.noise(0, rows))
+
+
+@dataclass(frozen=True)
+class Entries:
+    """For each level of a lookup's source, the value of the row that ranks first."""
+
+    ranks: np.ndarray
+    values: np.ndarray
+
+    def __add__(self, other: "Entries") -> "Entries":
+        own = self.ranks <= other.ranks
+        return Entries(np.where(own, self.ranks, other.ranks), np.where(own, self.values, other.values))
+
+
+@dataclass(frozen=True)
+class EntriesQuery:
+    """A request for one drawn value for each level that a lookup has no entry for."""
+
+    name: str
+
+    def answer(self, block: Block) -> Entries:
+        plan, current = block.plan, Current(block, block.observed.gaps[self.name])
+        lookup = plan.rules[self.name].derive
+        assert lookup
+        current = current.part(np.flatnonzero(rules.is_free(plan, self.name, current)))
+        # A row whose other cells restrict the value knows the most about it.
+        restricted = current.any_observed(plan.steps[self.name].downstream)
+        ranks = current[IDENTITIES] - restricted * float(plan.schema.rows)
+        order = np.argsort(ranks)
+        levels, firsts = np.unique(current[lookup.columns[0]][order], return_index=True)
+        levels, firsts = levels[~np.isnan(levels)].astype(np.intp), order[firsts[~np.isnan(levels)]]
+        entries = Entries(np.full(len(lookup.entries), np.inf), np.full(len(lookup.entries), np.nan))
+        entries.ranks[levels], entries.values[levels] = ranks[firsts], current[self.name][firsts]
+        return entries
 
 
 @dataclass(frozen=True)
@@ -88,6 +124,10 @@ class Fill:
     level_weights: np.ndarray | None = None
     #: By block, the donors of groups that span several shards.
     donations: Donations = field(default_factory=dict)
+    #: Of a lookup, the value for each level of its source that has no entry but was given one.
+    entries: np.ndarray | None = None
+    #: Whether every row is then made to keep its equations.
+    reconciles: bool = False
 
     def groups(self, blocks: int) -> list[range]:
         """The runs of blocks that share their donors."""
@@ -167,39 +207,62 @@ class Shard:
         return method.pool(joined, target, fill.draw, derive_key(fill.key, "pool", group[0]))
 
 
+def served_rows(block: Block, step: Step) -> np.ndarray:
+    """The rows in which an update draws."""
+    plan = block.plan
+    if step.move:
+        return movable_rows(block, step)
+    rows = block.observed.gaps.get(step.name, NO_ROWS)
+    current, rule = Current(block, rows), plan.rules[step.name]
+    if step.yields or step.starts_only:
+        left = step.starts_only | current.any_observed(step.yields)
+        return rows[rules.is_free(plan, step.name, current) & (~left | np.isnan(current[step.name]))]
+    return rows[rules.is_free(plan, step.name, current)] if rule.gate or rule.derive else rows
+
+
 def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled:
     """Redraw a column's gaps, and bring the columns that follow it and the design up to date."""
-    plan, step, rows = block.plan, block.plan.steps[fill.name], block.observed.gaps[fill.name]
-    noise, current = block.observed.noise(fill.key, rows), Current(block, rows)
-    drawing = Drawing(block, step, fill.draw, pool, fill.outcome, fill.level_weights)
-    if (applies := rules.is_open(plan, fill.name, current)) is None:
-        drawn = current[fill.name] = drawing.values(rows, noise)
+    step = block.plan.steps[fill.name]
+    rows, tally = served_rows(block, step), Counter[str]()
+    noise = block.observed.noise(fill.key, rows)
+    if step.move:
+        drawn, current = Moving(block, step, fill.draw, pool, tally).values(rows, noise)
     else:
-        current[fill.name] = np.full(len(rows), plan.rules[fill.name].otherwise)
-        drawn = current[fill.name][applies] = drawing.values(rows[applies], noise.branch("open", applies))
+        drawing = Drawing(block, step, fill.draw, pool, fill.outcome, fill.level_weights, tally)
+        current = Current(block, rows)
+        drawn = current[step.name] = _values(drawing, fill.entries, current, noise)
     if step.downstream:
-        rules.propagate(plan, step.downstream, current, noise.branch("opened"))
-    block.imputed[fill.name][:] = current[fill.name]
-    save(step.downstream, current)
-    return _summary(
-        step, drawn, block.observed.number, drawing.tally, block.write(step.fields, current, track=track)
-    )
+        assert current.rows is not None
+        follow(step, current, block.observed.noise(fill.key, current.rows).branch("opened"))
+    save(step.downstream if step.move else (step.name, *step.downstream), current)
+    change = block.write(step.fields, current, track=track)
+    if fill.reconciles:
+        reconcile_block(block, fill.key)
+    if step.yields and not step.move and (unmet := count_unmet(block, step)):
+        tally["rules_unmet"] += unmet
+    return _summary(step, drawn, block.observed.number, tally, change)
 
 
-def save(names: Sequence[str], current: Current) -> None:
-    """Make the values set in `current` the block's own, in the gaps of these columns."""
-    for name in names:
-        if (gaps := current.block.observed.gaps.get(name)) is not None:
-            empty = np.flatnonzero(np.isnan(current.observed(name)))
-            places = slice(None) if current.rows is None else np.searchsorted(gaps, current.rows[empty])
-            current.block.imputed[name][places] = current[name][empty]
+def _values(drawing: Drawing, entries: np.ndarray | None, current: Current, noise: Noise) -> np.ndarray:
+    assert current.rows is not None
+    if entries is None:
+        return drawing.values(current.rows, noise)
+    (source,) = drawing.plan.rules[drawing.step.name].sources
+    values = look_up(np.append(entries, np.nan), current[source])
+    if len(left := np.flatnonzero(np.isnan(values))):
+        values[left] = drawing.values(current.rows[left], noise.branch("no entry", left))
+    return values
 
 
 def fill_determined(block: Block) -> None:
-    """Before the start, fill the derived and gated cells that the observed values already decide."""
-    names = [name for name, rule in block.plan.rules.items() if rule.derive or rule.gate]
-    current = Current(block)
-    rules.propagate(block.plan, names, current)
+    """Before the start, fill the cells that the observed values already decide."""
+    plan, current = block.plan, Current(block)
+    names = [name for name, rule in plan.rules.items() if rule.derive or rule.gate]
+    rules.propagate(plan, names, current)
+    if plan.systems:
+        solved = [name for system in plan.systems for name in solve_lone_gaps(system, current)]
+        rules.propagate(plan, names, current)
+        names += solved
     save(names, current)
 
 

@@ -2,7 +2,7 @@
 
 Where a column all but follows from others (a twin, a total, a recoding), the cells that they miss together
 can never move again: each is redrawn from the other. So they must start from a settled chain. It runs
-blind to the followers, which are then filled from it.
+blind to the followers, which are then filled from it. An exact rule has moves, and needs none of this.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,9 +19,19 @@ _BLIND_ROUNDS = 8
 def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[Step], int]]:
     """Updates, and how many rounds of them to make. `draws` must gain the first phase's models as it runs."""
     first = [plan.steps[name] for name in plan.start_order]
-    yield [replace(step, slots=step.start_slots) for step in first], 1
+    starts = [replace(step, slots=step.start_slots, reconciles=False) for step in first]
+    if plan.systems and starts:
+        starts[-1] = replace(starts[-1], reconciles=True)
+    yield starts, 1
+    if pairs := [
+        replace(step, reconciles=False) for step in plan.steps.values() if step.move and step.move.anchor
+    ]:
+        yield pairs, 1
     followers = [
-        step for step in first if plan.changing[draws[step.name].details.get("determinants", [])].any()
+        step
+        for step in first
+        if not (step.move or step.yields or step.starts_only or plan.rules[step.name].derive)
+        and plan.changing[draws[step.name].details.get("determinants", [])].any()
     ]
     names = {step.name for step in followers}
     others = [step for step in plan.steps.values() if step.name not in names]

@@ -140,7 +140,7 @@ def plan_from_cells(
 ) -> Plan:
     spec = RunSpec.load(store)
     rows = ObservedCells(store, spec.schema, spec.geometry).rows(mapper)
-    return make_plan(spec.schema, margins, spec.settings, rows, every_column)
+    return make_plan(spec.schema, margins, spec.settings, rows, every_column, moves=every_column)
 
 
 def _find_json(store: Location, key: str, migrate: Callable[[Any], Any]) -> Any:

@@ -47,7 +47,7 @@ def binary_sweep(monkeypatch, order, uniforms):
     }
     schema = Schema(tuple(Column(name, "binary", "int8", 2, (1, 0)) for name in codes), 8)
     values = {name: schema[name].to_working(each, each < 0) for name, each in codes.items()}
-    plan = plan_of(schema, values, visit_order=order)
+    plan = plan_of(schema, values, visit_order=order, discover=())
     block = Block(plan, Observed.of(plan, 0, np.arange(8), codes, Memory()), Memory())
     block.imputed["A"][:], block.imputed["B"][:] = [1, 1], [1, 0]
     block.encode()

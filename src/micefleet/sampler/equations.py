@@ -1,0 +1,217 @@
+"""Solve for the missing sources of derived columns that were observed."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+
+from micefleet.numerics.noise import Noise
+from micefleet.sampler import rules
+from micefleet.sampler.block import Block, Current, save
+from micefleet.sampler.plan import Plan, Step, System
+
+_MOST_STEPS = 40
+# As a share of a value's size and spread: a step below this changes nothing.
+_SETTLED = 1e-11
+# A step may take a positive factor down to this share of itself, and so never across a pole at zero.
+_LEAST_KEPT = 0.25
+#: By column, the rows in which it may change.
+Freedom = Mapping[str, np.ndarray]
+
+
+def follow(step: Step, current: Current, noise: Noise | None = None) -> None:
+    """Bring all that follows from a step's draws up to date. See `rules.propagate` for the noise."""
+    plan = current.block.plan
+    followers = [name for name in step.downstream if name not in step.solves]
+    if step.move:
+        followers.remove(step.move.columns[0])
+    if step.solves:
+        rules.propagate(plan, followers, current, noise)
+        reconcile(plan.system_of(step.solves[0]), step.solves, current)
+    rules.propagate(plan, followers, current, noise)
+
+
+def reconcile(system: System, names: Sequence[str], current: Current, *, finely: bool = False) -> None:
+    """Change the gaps of these columns in proportion to their size, until the equations hold.
+
+    They are then rounded one at a time, and the rest make up for each. If no rounded values fit, `finely`
+    lets the columns that have decimals take more of them.
+    """
+    plan = current.block.plan
+    free = {name: rules.is_free(plan, name, current) for name in names}
+    chosen = np.flatnonzero(
+        np.any(list(free.values()), axis=0) & current.any_observed(_equations(plan, system))
+    )
+    if not len(chosen):
+        return
+    part, free = current.part(chosen), {name: rows[chosen] for name, rows in free.items()}
+    left, changed = dict(free), np.ones(len(chosen), bool)
+    for name in names:
+        _solve(system, part, {other: rows & changed for other, rows in left.items()})
+        exact = part[name]
+        part[name] = np.where(left.pop(name), _rounded(name, part), exact)
+        changed = part[name] != exact
+    if finely:
+        _add_decimals(system, part, free)
+    for name in names:
+        current[name] = current[name].copy()
+        current[name][chosen] = part[name]
+
+
+def solve_lone_gaps(system: System, current: Current) -> list[str]:
+    """Fill each gap that is the only one in an equation. Returns the columns that it may have changed."""
+    plan, solved = current.block.plan, True
+    names = [name for name in system.unknowns if name in current.block.imputed]
+    given = current.any_observed(_equations(plan, system))
+    while solved:
+        solved = False
+        for name in names:
+            chosen = np.flatnonzero(np.isnan(current[name]) & given)
+            part = current.part(chosen)
+            free = {name: rules.is_free(plan, name, part)}
+            part[name] = np.where(free[name], plan.margins[name].quantile(0.5), np.nan)
+            known = _solve(system, part, free, alone=True)
+            part[name] = np.where(known, _rounded(name, part, alone=True), np.nan)
+            _add_decimals(system, part, {name: known}, alone=True)
+            current[name] = current[name].copy()
+            current[name][chosen] = part[name]
+            solved |= len(_equations(plan, system)) > 1 and bool(np.isfinite(part[name]).any())
+    return names
+
+
+def reconcile_block(block: Block, key: int) -> None:
+    """Make every row keep its equations. The design is rewritten, and its cross-products are not told."""
+    plan = block.plan
+    for system in plan.systems:
+        broken = _contradicted(plan, _equations(plan, system), Current(block))
+        current = Current(block, rows := np.flatnonzero(broken).astype(np.int32))
+        reconcile(system, system.unknowns, current, finely=True)
+        rules.propagate(plan, system.derived, current, block.observed.noise(key, rows).branch("reconciled"))
+        save((*system.unknowns, *system.derived), current)
+        block.write(range(len(plan.design.fields)), current, track=False)
+
+
+def count_unmet(block: Block, step: Step) -> int:
+    """The gaps that a step leaves to equations, and whose rows break them."""
+    equations = [name for name in step.yields if block.plan.rules[name].equation]
+    current = Current(block, block.observed.gaps[step.name])
+    return int(_contradicted(block.plan, equations, current).sum())
+
+
+def slopes(system: System, name: str, current: Current) -> np.ndarray:
+    """Of each equation in one column: shape (equations, rows)."""
+    return _slopes(system, name, current, _results(system, current))
+
+
+def _equations(plan: Plan, system: System) -> list[str]:
+    return [name for name in system.derived if plan.rules[name].equation]
+
+
+def _contradicted(plan: Plan, equations: Sequence[str], current: Current) -> np.ndarray:
+    each = (rules.contradicts(plan, name, current) for name in equations)
+    return np.any([np.zeros(current.size, bool), *each], axis=0)
+
+
+def _results(system: System, current: Current) -> np.ndarray:
+    """What each equation gives, unrounded, where it applies: shape (equations, rows)."""
+    plan, trial, results = current.block.plan, Current(current.block, current.rows), []
+    trial.update(current)
+    for name in system.derived:
+        if (rule := plan.rules[name]).equation:
+            result, applies = (
+                rules.computed(plan.schema[name], rule, trial, rounded=False),
+                rules.is_open(plan, name, trial),
+            )
+            results.append(result if applies is None else np.where(applies, result, np.nan))
+        if name != system.derived[-1]:
+            rules.propagate(plan, [name], trial, rounded=False)
+    # What was fetched on the way is worth keeping.
+    current.update({name: values for name, values in trial.items() if name not in system.derived})
+    return np.array(results)
+
+
+def _slopes(system: System, name: str, current: Current, results: np.ndarray) -> np.ndarray:
+    values, spread = current[name], _spread(current.block.plan, name)
+    nudge = spread if system.linear else 1e-7 * np.abs(values) + 1e-9 * spread
+    current[name] = values + nudge
+    moved = _results(system, current)
+    current[name] = values
+    return (moved - results) / nudge
+
+
+def _spread(plan: Plan, name: str) -> float:
+    return plan.margins[name].sd or 1.0
+
+
+def _limits(name: str, current: Current, alone: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A gap that is `alone` in an equation has one right value, and so the widest limits."""
+    column, (low, high) = (
+        current.block.plan.schema[name],
+        rules.bounds(current.block.plan, name, current, solved=alone),
+    )
+    return (
+        (np.maximum(low, 0), np.minimum(high, len(column.levels) - 1)) if column.categorical else (low, high)
+    )
+
+
+def _rounded(name: str, current: Current, alone: bool = False) -> np.ndarray:
+    column = current.block.plan.schema[name]
+    return rules.legalise(column, current[name].clip(*rules.on_grid(column, *_limits(name, current, alone))))
+
+
+def _add_decimals(system: System, current: Current, free: Freedom, alone: bool = False) -> None:
+    plan = current.block.plan
+    fine = [name for name in free if plan.schema[name].dtype[0] == "f" and 0 < plan.schema[name].step < 1]
+    if fine:
+        rules.propagate(plan, system.derived, current)
+        broken = _contradicted(plan, _equations(plan, system), current)
+        _solve(system, current, {name: free[name] & broken for name in fine}, alone)
+
+
+def _solve(system: System, current: Current, free: Freedom, alone: bool = False) -> np.ndarray:
+    """Gauss-Newton steps of the least weighted size. Returns the rows in which an equation had a say."""
+    plan, known = current.block.plan, np.zeros(current.size, bool)
+    if not (names := [name for name, rows in free.items() if rows.any()]):
+        return known
+    movable = np.array([free[name] for name in names])
+    x, rows = np.array([current[name] for name in names]), np.flatnonzero(movable.any(axis=0))
+    spreads = np.array([[_spread(plan, name)] for name in names])
+    positive = np.array([[plan.rules[name].floor >= 0] for name in names])
+    for _ in range(_MOST_STEPS):
+        part, before = current.part(rows), x[:, rows]
+        part.update(zip(names, before, strict=True))
+        results = _results(system, part)
+        errors = results - np.array([part.observed(name) for name in _equations(plan, system)])
+        low, high = np.array([_limits(name, part, alone) for name in names]).transpose(1, 0, 2)
+        if not system.linear:
+            low = np.where(positive & (before > 0), np.maximum(low, _LEAST_KEPT * before), low)
+        jacobian = np.array([_slopes(system, name, part, results) for name in names])
+        jacobian = np.where(np.isfinite(jacobian + errors) & movable[:, None, rows], jacobian, 0)
+        known[rows] |= jacobian.any(axis=(0, 1))
+        weights = np.nan_to_num(np.where(positive, np.abs(before) + 1e-6 * spreads, spreads))
+        step = _least_step(jacobian, weights, np.nan_to_num(errors, posinf=0, neginf=0))
+        if (held := (before <= low) & (step < 0) | (before >= high) & (step > 0)).any():
+            step = _least_step(jacobian, weights * ~held, np.nan_to_num(errors, posinf=0, neginf=0))
+        x[:, rows] = after = np.where(step != 0, (before + step).clip(low, high), before)
+        rows = rows[(np.abs(after - before) > _SETTLED * (np.abs(before) + spreads)).any(axis=0)]
+        if not len(rows):
+            break
+    current.update(zip(names, x, strict=True))
+    return known
+
+
+def _least_step(jacobian: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Shapes: (unknowns, equations, rows), (unknowns, rows) and (equations, rows)."""
+    weighted = jacobian * weights[:, None]
+    # A loop, so that a row's sum does not depend on how many rows there are.
+    normal = reduce(np.add, (each[:, None] * own for each, own in zip(weighted, jacobian, strict=True))).T
+    diagonal = np.arange(len(errors))
+    # Equations that repeat each other, or that have no free unknown, must not make this singular.
+    sizes = normal[:, diagonal, diagonal]
+    normal[:, diagonal, diagonal] = np.where(sizes > 0, sizes * (1 + 1e-13), 1)
+    pulls = (
+        errors / normal[:, 0, 0]
+        if len(errors) == 1
+        else np.linalg.solve(normal, errors.T[..., None])[..., 0].T
+    )
+    return -reduce(np.add, (weighted[:, place] * pull for place, pull in enumerate(pulls)))
