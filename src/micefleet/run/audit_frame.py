@@ -11,7 +11,7 @@ from micefleet.sampler.log import VECTORS, unpack_vectors, worded
 
 _COLUMNS = (
     *("chain", "sweep", "column", "method", "predictors", "rows_fitted", "fitted", "drawn"),
-    *("cells", "mean", "sd", "min", "max", "shares", "checksum", "fallback", "seconds", "rules"),
+    *("cells", "mean", "sd", "min", "max", "shares", "checksum", "fallback", "seconds"),
 )
 
 
@@ -27,7 +27,7 @@ def audit_frame(
         for number in (range(run.m) if chain is None else [chain])
         for entry in _entries(run, number, sweep, name, start)
     ]
-    return pd.DataFrame(entries, columns=list(_COLUMNS))
+    return pd.DataFrame(entries, columns=[*_COLUMNS, *["rules"] * any(each["rules"] for each in entries)])
 
 
 def _entries(
