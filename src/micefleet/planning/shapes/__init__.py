@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection
 from micefleet.methods import MATCHING, method_named
 from micefleet.planning.rows import Sample
 from micefleet.planning.shapes.catalogue import Catalogue
-from micefleet.planning.shapes.labels import LASTING, WITHIN, Shapes, is_term, read_labels
+from micefleet.planning.shapes.labels import Shapes, is_lasting, is_term, read_labels
+from micefleet.planning.shapes.look import Look
 from micefleet.planning.shapes.mirrors import mirrored
 from micefleet.planning.shapes.pilot import Pilot, observe
 from micefleet.planning.shapes.reshape import possible, reshape, without_fields
 from micefleet.planning.shapes.screen import Screen
-from micefleet.planning.shapes.search import Search
-from micefleet.sampler.plan import Plan
+from micefleet.planning.shapes.search import search
+from micefleet.sampler.plan import Plan, Step
 from micefleet.settings import Settings
 
 _MOST_LOOKS = 3
@@ -37,47 +38,47 @@ def add_shapes(
         and method_named(step.target.method).takes_terms
         and not step.named_terms
     ]
-    if not (searched or pinned):
+    if not (searched or pinned) or not len((observed := observe(plan, sample())).identities):
         return plan
-    observed = observe(plan, sample())
-    catalogue = Catalogue(plan, observed)
-    shapes: Shapes = {
-        name: possible(step, pinned.get(name, set()) - barred.get(name, set()), catalogue)
+    catalogue, barred = Catalogue(plan, observed), {name: barred.get(name, set()) for name in plan.steps}
+    given = {
+        name: possible(step, pinned.get(name, set()) - barred[name], catalogue)
         for name, step in plan.steps.items()
     }
-    shaped, pilot, waiting = reshape(shapes, catalogue), None, searched
+    shapes = _searched(catalogue, searched, given, barred)
+    for name, implied in list(mirrored(shapes)):
+        if name in searched and method_named(plan.steps[name].target.method).has_sigma:
+            shapes[name] |= possible(plan.steps[name], implied - barred[name], catalogue)
+    return reshape(shapes, catalogue)
+
+
+def _searched(catalogue: Catalogue, waiting: list[str], given: Shapes, barred: Shapes) -> Shapes:
+    straight, shapes, pilot = catalogue.plan, dict(given), None
     # A large multinomial model is fitted only once matching has had its chance.
-    costly = {
-        name
-        for name in searched
-        if (target := plan.steps[name].target).column.kind == "nominal"
-        and len(target.column.levels) > _CHEAP_LEVELS
-        and not target.named
-        and target.method != MATCHING
-    }
-    given = {name: set(own) for name, own in shapes.items()}
-    for look in range(_MOST_LOOKS if len(observed.identities) else 0):
+    spared = {name for name in waiting if _is_costly(straight.steps[name])}
+    for number in range(_MOST_LOOKS):
         if not waiting:
             break
-        pilot = Pilot(shaped, observed, pilot, waiting, () if look else costly)
-        screen, changed = Screen(pilot.block, catalogue), []
-        room = _MOST_ADDED - (shaped.design.size - plan.design.size)
-        for name in waiting:
-            step, own = shaped.steps[name], shapes[name]
-            if look == 1 and shaped.changing[step.slots].any():
+        plan = reshape(shapes, catalogue)
+        pilot = Pilot(plan, catalogue.observed, pilot, waiting, spared)
+        screen, room = Screen(pilot.block, catalogue), _MOST_ADDED - (plan.design.size - straight.design.size)
+        for name in list(waiting):
+            step, own = plan.steps[name], shapes[name]
+            if number == 1 and plan.changing[step.slots].any():
                 # The first look saw predictors filled by straight lines, and may have found their faults.
-                own = own & (given[name] | LASTING) | {shape for shape in own if shape[0].kind == WITHIN}
-                dropped = filter(is_term, shapes[name] - own)
-                step = without_fields(shaped, step, [catalogue.field(name, term, own) for term in dropped])
-            search = Search(pilot, screen, catalogue, step, own, barred.get(name, set()))
-            found = search.run(not look, room)
-            if found != own or own != shapes[name]:
-                shapes[name], room = found, room - search.width(found - shapes[name])
-                changed.append(name)
-        shaped = reshape(shapes, catalogue) if changed else shaped
-        waiting = [name for name in waiting if name in changed or (name in costly and not look)]
-    implied = [(name, own) for name, own in mirrored(shapes) if name in searched]
-    for name, own in implied:
-        if method_named(plan.steps[name].target.method).has_sigma:
-            shapes[name] |= possible(plan.steps[name], own - barred.get(name, set()), catalogue)
-    return reshape(shapes, catalogue) if implied else shaped
+                own = {shape for shape in own if shape in given[name] or is_lasting(shape)}
+                dropped = (catalogue.field(name, term, own) for term in filter(is_term, shapes[name] - own))
+                step = without_fields(plan, step, dropped)
+            look = Look(pilot, screen, catalogue, step, own, barred[name], room)
+            search(look, first=not number)
+            if look.shapes == own == shapes[name] and name not in spared:
+                waiting = [other for other in waiting if other != name]
+            shapes[name], room = look.shapes, room - look.cost(look.added)
+        spared = set()
+    return shapes
+
+
+def _is_costly(step: Step) -> bool:
+    target, column = step.target, step.target.column
+    modelled = column.kind == "nominal" and not target.named and target.method != MATCHING
+    return modelled and len(column.levels) > _CHEAP_LEVELS

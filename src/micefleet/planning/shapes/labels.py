@@ -39,13 +39,16 @@ _OF_TARGET = [
     MATCHED := (Part("matching"),),
     NORMAL_DRAWS := (Part("normal draws"),),
 ]
-#: Those that the observed values decide, whatever fills the gaps of other columns.
-LASTING = {LOG, SHIFTED_LOG, SPIKES, MATCHED, NORMAL_DRAWS}
 WITHIN, UNSHRUNK = "within", "unshrunk"
 
 
 def is_term(shape: Shape) -> bool:
     return shape[0].column is not None and shape[0].kind in CURVES
+
+
+def is_lasting(shape: Shape) -> bool:
+    """Whether the observed values decide it, whatever fills the gaps of other columns."""
+    return shape in (LOG, SHIFTED_LOG, SPIKES, MATCHED, NORMAL_DRAWS) or shape[0].kind == WITHIN
 
 
 def columns_with(kind: str, shapes: Iterable[Shape]) -> list[str]:

@@ -17,6 +17,7 @@ from micefleet.planning.shapes.labels import Shape
 #: The unexplained share of a float32 column below which it repeats the others.
 REPEATS = 1e-4
 _RUN = 2048
+_HINGES = np.array([0.03, 0.12, 0.3, 0.5, 0.7, 0.88, 0.97])
 # Of two terms that explain as much, the narrower wins by so much for each column.
 _PARSIMONY = 6.0
 # Every column costs time, so a wide term must gain this share of the bar more for each.
@@ -87,6 +88,19 @@ def residuals_on(cells: np.ndarray, responses: np.ndarray) -> np.ndarray:
     responses = responses.astype(np.float32)
     coefficients = (responses @ cells.T) @ Cholesky.of(gram_of(cells), dependent=REPEATS).inverse()
     return responses - coefficients.astype(np.float32) @ cells
+
+
+def hinges(score: np.ndarray) -> np.ndarray:
+    """Ones, the score, and hinges that let any smooth function of it be fitted."""
+    ordered = np.sort(score[:: len(score) // 2000 + 1])
+    low, high = ordered[[len(ordered) // 500, -1 - len(ordered) // 500]]
+    knots = ordered[(_HINGES[:: 1 if len(score) > 400 else 2] * len(ordered)).astype(np.intp)]
+    knots, score = (
+        (each - ordered[len(ordered) // 2]) / (ordered.clip(low, high).std() or 1) for each in (knots, score)
+    )
+    score, knots = score.clip(-8, 8).astype(np.float32), knots.astype(np.float32)[:, None]
+    hinges = np.maximum((score - knots) * np.copysign(np.float32(1), knots), 0)
+    return np.concatenate([np.ones((1, len(score)), np.float32), score[None], hinges])
 
 
 def _orthonormal(gram: np.ndarray) -> np.ndarray:
