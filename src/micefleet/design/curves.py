@@ -55,7 +55,10 @@ class Curve:
 
 @dataclass(frozen=True)
 class Smooth(Curve):
-    """A power of the standardised column or of its logarithm, or else a hinge at each knot."""
+    """A power of the standardised column or of its logarithm, or else a hinge at each knot.
+
+    Hinges bend a line. The model has the column's own, so only a logarithm brings its line along.
+    """
 
     scale: LogScale | None
     centre: float
@@ -72,7 +75,8 @@ class Smooth(Curve):
             return cells[None] if self.power == 1 else cells[None] ** self.power
         # Each hinge opens outwards, so that those in opposite tails do not overlap.
         knots = np.array(self.knots, np.float32)[:, None]
-        return np.maximum((cells - knots) * np.copysign(np.float32(1), knots), 0)
+        hinges = np.maximum((cells - knots) * np.copysign(np.float32(1), knots), 0)
+        return np.concatenate([hinges, cells[None]]) if self.scale else hinges
 
 
 @dataclass(frozen=True)

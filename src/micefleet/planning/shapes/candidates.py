@@ -150,10 +150,10 @@ class Candidates:
         knots = knots[(self._smooth[0] < knots) & (knots < self._smooth[-1])]
         knots = ((scale(knots) if scale else knots) - centre) / spread
         text = str(Part(kind, self.column.name))
-        names = tuple(f"{text}[{place + 1}]" for place in range(len(knots)))
+        names = tuple(f"{text}[{place + 1}]" for place in range(len(knots) + bool(scale)))
         return (
             Smooth(text, names, self.column.name, scale, centre, spread, 1, tuple(knots.tolist()))
-            if names
+            if len(knots)
             else None
         )
 
@@ -193,7 +193,7 @@ class Candidates:
             soft = self.counts[[0, -1]] <= max(2, 0.002 * len(self.ordered))
             if scale:
                 soft[int(scale.sign < 0)] = False
-            reach = high - low
+            reach = 0.99 * (high - low)
             least, most = self._legal_range(low)
             limits = max(low - soft[0] * reach, least), min(high + soft[1] * reach, most)
             snapped = (low if soft[0] else -np.inf, high if soft[1] else np.inf)

@@ -31,7 +31,8 @@ _FEW_GAPS = 0.03
 _CELL_CREDIT = 0.5
 #: By kind of curve, the kinds of the same column that it makes needless.
 _INCLUDES = {
-    "fine_curve": ("curve",),
+    "curve": ("log",),
+    "fine_curve": ("log", "curve"),
     "values": ("log", "square", "curve", "fine_curve", "spikes"),
     "weekday": ("weekend",),
 }

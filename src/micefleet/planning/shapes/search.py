@@ -14,7 +14,7 @@ from micefleet.planning.shapes.look import Look
 from micefleet.planning.shapes.reshape import possible
 from micefleet.planning.shapes.scales import better_scale
 from micefleet.planning.shapes.selection import hinges
-from micefleet.sampler.block import Current
+from micefleet.sampler.block import Current, is_gap
 
 _FEWEST_ROWS = 40
 _ROWS_PER_SLOT = 6
@@ -88,7 +88,8 @@ def _number(look: Look, first: bool) -> None:
     if len(cases.rows) < _FEWEST_ROWS:
         return
     if first and flexible:
-        _choose_scale(look, cases)
+        _choose_scale(look, surest := _least_imputed(look, cases))
+        cases = surest if look.shapes.intersection(own.scales) else cases
     y = own.response(look.shapes, target.named).modelled(cases.y)
     residuals = look.residuals(cases, y)
     # What an exact fit leaves is rounding.
@@ -110,6 +111,16 @@ def _number(look: Look, first: bool) -> None:
         and len(own.values) <= MOST_VALUES
     ):
         look.sharpen_scores(cases, _level_scores(cases, bins), known)
+
+
+def _least_imputed(look: Look, cases: Cases) -> Cases:
+    """Without the rows where the likeliest predictors were filled by straight lines, while enough remain."""
+    values, kept = look.pilot.block.observed.values, np.ones(len(cases.rows), bool)
+    for name in look.predictors if look.catalogue.column(look.step.name).scales else ():
+        seen = kept & ~is_gap(values[name][cases.rows])
+        if seen.sum() >= max(len(kept) / 4, 3 * _FEWEST_ROWS, _ROWS_PER_SLOT * len(look.step.slots)):
+            kept = seen
+    return cases.subset(kept)
 
 
 def _choose_scale(look: Look, cases: Cases) -> None:
