@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,23 @@ def inspect(options: Namespace) -> None:
     rows, columns, needs = found.schema.rows, found.plan.describe(), found.footprint
     if options.write:
         Path(options.write).parent.mkdir(parents=True, exist_ok=True)
-        Path(options.write).write_text(draft_job(options.input, found.schema, settings), encoding="utf-8")
+        Path(options.write).write_text(
+            draft_job(options.input, found.schema, settings, found.plan.found), encoding="utf-8"
+        )
     if options.json:
         display.show_json(
-            {"rows": rows, "columns": columns, **{name: getattr(needs, name) for name in _SIZES}}
+            {
+                "rows": rows,
+                "columns": columns,
+                "found": found.plan.found,
+                **{name: getattr(needs, name) for name in _SIZES},
+            }
         )
         return
     display.show(f"{rows:,} rows and {len(columns):,} columns\n")
     display.show_rows([_with_share(column, rows) for column in columns])
+    if found.plan.found:
+        display.show("\nFound, as the settings pin and ignore take them:\n  " + "\n  ".join(found.plan.found))
     display.show(
         f"\nPlan: {settings.m} chains, {needs.live_chains} at a time; blocks: {needs.blocks:,}; "
         f"placement: {needs.placement}.\nEach worker needs {readable(needs.memory_bytes)} of memory and "
@@ -65,8 +75,8 @@ def _with_share(column: dict[str, Any], rows: int) -> dict[str, Any]:
     }
 
 
-def draft_job(table: str, schema: Schema, settings: Settings) -> str:
-    """A job that holds later nights to the kinds, levels and types of this one."""
+def draft_job(table: str, schema: Schema, settings: Settings, found: Sequence[str] = ()) -> str:
+    """A job that holds later nights to the kinds, levels, types, shapes and rules of this one."""
     chosen = settings.model_dump(mode="json", exclude_defaults=True)
     overrides, types = chosen.pop("columns", {}), column_types(schema)
     pinned = {
@@ -77,6 +87,7 @@ def draft_job(table: str, schema: Schema, settings: Settings) -> str:
         "output": "imputed/date={date}/",
         "m": settings.m,
         **chosen,
+        **({"pin": list(dict.fromkeys((*settings.pin, *found)))} if found else {}),
         "columns": {name: options for name, options in pinned.items() if options},
         "contract": {
             "min_rows": max(schema.rows // 2, 1),

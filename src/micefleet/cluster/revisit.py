@@ -67,7 +67,7 @@ def revisit(
     Workers read the store's `own_plan` for themselves, and are sent any other.
     """
     settings = spec.settings.model_copy(update={"m": len(chains)})
-    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity())
+    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan.design)
     handle = RunHandle(store, secrets.token_hex(8), footprint, plan=None if own_plan else plan)
 
     def submit(chain: int) -> Pending:

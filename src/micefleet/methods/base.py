@@ -121,6 +121,8 @@ class Draw:
     events: dict[str, str] = field(default_factory=dict)
     #: Of a model of levels, those that it can draw.
     codes: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    #: The slots that all but determine the target, if a starting model finds that any do.
+    determinants: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
     #: Of libraries that the draws rest on, beyond those that every method uses.
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -221,7 +223,7 @@ def note_determinants(draw: Draw, coefficients: np.ndarray, unexplained: float) 
     """If a starting model all but determines its target, name the slots that it rests on."""
     if unexplained < _DETERMINED:
         weights = np.abs(coefficients[:, 1:]).max(axis=0)
-        draw.details["determinants"] = draw.slots[1:][weights > 0.05 * weights.max(initial=0)]
+        draw.determinants = draw.slots[1:][weights > 0.05 * weights.max(initial=0)]
 
 
 def held_event(training: Training, identified: np.ndarray) -> dict[str, str]:

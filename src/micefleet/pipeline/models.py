@@ -120,7 +120,7 @@ def models_of(run: Finished, workers: Workers) -> Models:
 
 def _shared(run: Finished, workers: Workers) -> Record:
     margins = run.prepared.margins
-    plan = plan_from_cells(run.store, margins, workers.map, every_column=True)
+    plan = plan_from_cells(run.store, margins, workers.map, run.prepared.plan)
     return plans.to_record({"plan": plan, "margins": margins, "id_column": _id_column(run)})
 
 

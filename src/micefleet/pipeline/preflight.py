@@ -38,8 +38,10 @@ def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
     """What a run would do. It reads the table and writes nothing."""
     ingestion = identify(open_input(table, settings, workers), settings, workers, silent)
     spec = ingestion.spec
-    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity())
-    return Inspection(spec.schema, ingestion.prepare(None).plan, footprint)
+    plan = ingestion.prepare(None).plan
+    return Inspection(
+        spec.schema, plan, estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan.design)
+    )
 
 
 def _local_root(table: Any) -> Path | None:

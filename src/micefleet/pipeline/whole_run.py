@@ -83,11 +83,13 @@ def impute(
         earlier = layout.find_manifest(out)
         if known and _is_done(known, earlier, settings, out):
             return
-        handle, mended = RunHandle(lease.store, lease.token, footprint, lease), set[str]()
+        mended = set[str]()
         while True:
             try:
                 spec, prepared = prepare(ingestion, lease, continue_from, fresh=not (known or mended))
                 plan, prepared_at = prepared.plan, time.monotonic()
+                footprint = estimate(spec.schema, spec.geometry, settings, capacity, plan.design)
+                handle = RunHandle(lease.store, lease.token, footprint, lease)
                 fleet = Fleet(handle, spec, plan, settings.m, workers, progress, submit_chain, continue_from)
                 sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
                 plan = _note_constant_draws(out, spec, plan, settings.m, sweeps)

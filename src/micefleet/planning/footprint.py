@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from micefleet.design.fields import Design
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
 from micefleet.planning.encoder import expected_design
@@ -49,10 +50,13 @@ def cut(schema: Schema, settings: Settings) -> Geometry:
     return Geometry.of(schema.rows, row_bytes, row_bytes + expected_design(schema)[1], settings.block_rows)
 
 
-def estimate(schema: Schema, geometry: Geometry, settings: Settings, capacity: Capacity) -> Footprint:
-    """Raises InputError if the run cannot fit."""
+def estimate(
+    schema: Schema, geometry: Geometry, settings: Settings, capacity: Capacity, design: Design | None = None
+) -> Footprint:
+    """Raises InputError if the run cannot fit. Until the `design` is known, it is taken as plain."""
     columns, rows, blocks, m = schema.modelled, schema.rows, geometry.blocks, settings.m
-    gaps, (width, row_bytes) = sum(column.missing for column in columns), expected_design(schema)
+    gaps = sum(column.missing for column in columns)
+    width, row_bytes = (design.width, design.row_bytes) if design else expected_design(schema)
     sizes = [np.dtype(column.dtype).itemsize for column in columns]
     observed = (
         rows

@@ -13,6 +13,7 @@ _COLUMNS = (
     *("chain", "sweep", "column", "method", "predictors", "rows_fitted", "fitted", "drawn"),
     *("cells", "mean", "sd", "min", "max", "shares", "checksum", "fallback", "seconds"),
 )
+_FOUND = ("shapes", "rules")
 
 
 def audit_frame(
@@ -27,7 +28,8 @@ def audit_frame(
         for number in (range(run.m) if chain is None else [chain])
         for entry in _entries(run, number, sweep, name, start)
     ]
-    return pd.DataFrame(entries, columns=[*_COLUMNS, *["rules"] * any(each["rules"] for each in entries)])
+    found = [key for key in _FOUND if any(each[key] for each in entries)]
+    return pd.DataFrame(entries, columns=[*_COLUMNS, *found])
 
 
 def _entries(
@@ -55,7 +57,7 @@ def _entries(
                 for key in ("rows_fitted", "cells", "mean", "sd", "min", "max", "seconds")
             },
             **{key: dict(zip(labels[key], vectors[key][place].tolist(), strict=False)) for key in VECTORS},
-            "rules": model.get("rules", []),
+            **{key: model.get(key, []) for key in _FOUND},
             "checksum": f"{log['checksum'][place]:016x}",
             "fallback": "; ".join(f"{code}: {worded(code, event)}" for code, event in events.items()),
         }

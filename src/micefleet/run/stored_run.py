@@ -49,7 +49,9 @@ class StoredRun:
     def plan(self) -> Plan:
         if self.spec.models and not self.prepared.stores_plan and (trained := self._trained()):
             # New rows are too few to choose the predictors that the training rows chose.
-            plan = plan_from_cells(trained.store, trained.prepared.margins, trained._map, every_column=True)
+            plan = plan_from_cells(
+                trained.store, trained.prepared.margins, trained._map, trained.prepared.plan
+            )
             return plan_for_gaps(plan, self.prepared.margins)
         return self.prepared.plan
 

@@ -88,6 +88,9 @@ class AuditLog:
             }
             if labels := [each.label for each in plan.relations if set(each.columns) & set(step.rewrites)]:
                 model["rules"] = labels
+            for note in plan.notes.get(step.name, ()):
+                if note.code == "shapes":
+                    model["shapes"] = note.values["labels"]
             if model not in self.models:
                 self.models.append(model)
             self._numbers[key] = self.models.index(model)

@@ -31,7 +31,7 @@ def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[S
         step
         for step in first
         if not (step.move or step.yields or step.starts_only or plan.rules[step.name].derive)
-        and plan.changing[draws[step.name].details.get("determinants", [])].any()
+        and plan.changing[draws[step.name].determinants].any()
     ]
     names = {step.name for step in followers}
     others = [step for step in plan.steps.values() if step.name not in names]

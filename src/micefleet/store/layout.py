@@ -136,11 +136,14 @@ class Prepared:
 
 
 def plan_from_cells(
-    store: Location, margins: Mapping[str, Margin], mapper: Mapper, every_column: bool = False
+    store: Location, margins: Mapping[str, Margin], mapper: Mapper, fit: Plan | None = None
 ) -> Plan:
+    """Given the plan of the `fit`, one for new rows: it has what that found, and a model of every column."""
     spec = RunSpec.load(store)
     rows = ObservedCells(store, spec.schema, spec.geometry).rows(mapper)
-    return make_plan(spec.schema, margins, spec.settings, rows, every_column, moves=every_column)
+    pins = dict.fromkeys((*spec.settings.pin, *(fit.found if fit else ())))
+    settings = spec.settings.model_copy(update={"pin": tuple(pins)})
+    return make_plan(spec.schema, margins, settings, rows, every_column=bool(fit), moves=bool(fit))
 
 
 def _find_json(store: Location, key: str, migrate: Callable[[Any], Any]) -> Any:

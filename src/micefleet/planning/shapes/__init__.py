@@ -4,7 +4,7 @@ A pilot chain completes a sample. Each column's model is searched for what it la
 the better models, and the search is repeated while it finds more.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from micefleet.methods import MATCHING, method_named
 from micefleet.planning.rows import Sample
@@ -25,28 +25,26 @@ _MOST_ADDED = 512
 _CHEAP_LEVELS = 4
 
 
-def add_shapes(
-    plan: Plan, settings: Settings, sample: Callable[[], Sample], known: Collection[str] = ()
-) -> Plan:
-    """The `known` columns have their shapes among the pinned ones, and are not searched."""
+def add_shapes(plan: Plan, settings: Settings, sample: Callable[[], Sample]) -> Plan:
+    """A column with a pin has just its pinned shapes, and is not searched."""
     pinned, barred = (read_labels(getattr(settings, key), plan.schema, key) for key in ("pin", "ignore"))
     searched = [
         name
         for name, step in plan.steps.items()
         if "shapes" in settings.discover
-        and name not in known
+        and name not in pinned
         and method_named(step.target.method).takes_terms
         and not step.named_terms
     ]
     if not (searched or pinned) or not len((observed := observe(plan, sample())).identities):
         return plan
     catalogue, barred = Catalogue(plan, observed), {name: barred.get(name, set()) for name in plan.steps}
-    given = {
+    shapes = {
         name: possible(step, pinned.get(name, set()) - barred[name], catalogue)
         for name, step in plan.steps.items()
     }
-    shapes = _searched(catalogue, searched, given, barred)
-    for name, implied in list(mirrored(shapes)):
+    shapes = _searched(catalogue, searched, shapes, barred)
+    for name, implied in list(mirrored({name: shapes[name] for name in searched})):
         if name in searched and method_named(plan.steps[name].target.method).has_sigma:
             shapes[name] |= possible(plan.steps[name], implied - barred[name], catalogue)
     return reshape(shapes, catalogue)
@@ -66,7 +64,7 @@ def _searched(catalogue: Catalogue, waiting: list[str], given: Shapes, barred: S
             step, own = plan.steps[name], shapes[name]
             if number == 1 and plan.changing[step.slots].any():
                 # The first look saw predictors filled by straight lines, and may have found their faults.
-                own = {shape for shape in own if shape in given[name] or is_lasting(shape)}
+                own = set(filter(is_lasting, own))
                 dropped = (catalogue.field(name, term, own) for term in filter(is_term, shapes[name] - own))
                 step = without_fields(plan, step, dropped)
             look = Look(pilot, screen, catalogue, step, own, barred[name], room)
