@@ -92,10 +92,9 @@ def reconcile_block(block: Block, key: int) -> None:
 
 
 def count_unmet(block: Block, step: Step) -> int:
-    """The gaps that a step leaves to equations, and whose rows break them."""
-    equations = [name for name in step.yields if block.plan.rules[name].equation]
+    """The gaps that a step leaves to its derived columns, and whose rows contradict those."""
     current = Current(block, block.observed.gaps[step.name])
-    return int(_contradicted(block.plan, equations, current).sum())
+    return int(_contradicted(block.plan, step.yields, current).sum())
 
 
 def slopes(system: System, name: str, current: Current) -> np.ndarray:

@@ -50,6 +50,12 @@ def test_a_skewed_difference_that_thins_out_before_zero_is_no_order():
     assert found({"z": z[z < price], "price": price[z < price]}) == []
 
 
+def test_a_rare_levels_indicator_follows_its_category_like_the_others():
+    kind = np.random.default_rng(0).choice(list("abcd"), 3000, p=[0.6, 0.3, 0.08, 0.02])
+    labels = found({"kind": kind, **{level: kind == level for level in "abcd"}})
+    assert labels == [f"{level} == lookup(kind)" for level in "abcd"]
+
+
 def test_rules_are_found_among_many_columns_with_no_complete_row():
     rng = np.random.default_rng(0)
     values = {f"x{place}": each.round(2) for place, each in enumerate(rng.gamma(5, 10, (150, 4000)))}

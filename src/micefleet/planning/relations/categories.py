@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from micefleet.grammar import quote
-from micefleet.planning.relations.specimen import Specimen, rows_needed
+from micefleet.planning.relations.specimen import BEYOND_CHANCE, Specimen, rows_needed
 
 #: The most indicators in a one-hot set that is found.
 MOST_INDICATORS = 96
@@ -65,18 +65,26 @@ def lookup_labels(specimen: Specimen, sources: Sequence[str], targets: Sequence[
             pairs = alike[:: len(alike) // count + 1]
             first, second = (cells[order[each][:, None], left] for each in (pairs, pairs + 1))
             left = left[~(np.abs(first - second) > 0).any(axis=0)]
-        for target in (targets[place] for place in left):
-            if target != source and _fixes(specimen, source, target):
+        support = {
+            targets[place]: _support(specimen, source, targets[place])
+            for place in left
+            if targets[place] != source
+        }
+        # A source that clearly fixes one column needs less proof for the next, such as a rare level's indicator.
+        proven = any(rows >= needed for rows, needed in support.values())
+        for target, (rows, _) in support.items():
+            if proven and rows >= BEYOND_CHANCE:
                 yield f"{quote(target)} == lookup({quote(source)})"
 
 
-def _fixes(specimen: Specimen, source: str, target: str) -> bool:
+def _support(specimen: Specimen, source: str, target: str) -> tuple[float, float]:
+    """The rows that bear out a lookup, or 0 if any breaks it, and those that it takes."""
     pairs = Pairs.of(specimen.values[source], specimen.values[target])
     if not len(pairs.levels) or len(np.unique(pairs.levels)) < len(pairs.levels):
-        return False
+        return 0, np.inf
     # A level's first row proves nothing, and nor do rows that have the value which most have.
     repeats = np.bincount(np.unique(pairs.values, return_inverse=True)[1], pairs.counts - 1)
-    return bool(repeats.sum() - repeats.max() >= rows_needed(int((pairs.counts > 1).sum())))
+    return repeats.sum() - repeats.max(), rows_needed(int((pairs.counts > 1).sum()))
 
 
 @dataclass(frozen=True)
