@@ -16,7 +16,7 @@ from micefleet.diagnostics.findings import diagnose
 from micefleet.locations import Location
 from micefleet.report import sections
 from micefleet.run.evidence_reader import gather
-from micefleet.run.stored import StoredRun
+from micefleet.run.stored_run import StoredRun
 from micefleet.sampler.log import AuditLog
 
 NAME = '"><script>document.title="hacked"</script>{{ 7*7 }}'

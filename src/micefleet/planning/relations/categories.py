@@ -70,7 +70,7 @@ def lookup_labels(specimen: Specimen, sources: Sequence[str], targets: Sequence[
             for place in left
             if targets[place] != source
         }
-        # A source that clearly fixes one column needs less proof for the next, such as a rare level's indicator.
+        # A source that clearly fixes one column needs less proof for the next, such as a rare indicator.
         proven = any(rows >= needed for rows, needed in support.values())
         for target, (rows, _) in support.items():
             if proven and rows >= BEYOND_CHANCE:
