@@ -30,3 +30,23 @@ def contents(folder):
     """The bytes of every file below a folder."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def shaped_table(rows=4000):
+    """Needs a logarithm, a spike, a second score, a curve, cell means, strata and an exact sum."""
+    rng = np.random.default_rng(2)
+    x, z, noise = rng.standard_normal((3, rows))
+    shop, item = rng.integers(0, 80, rows), rng.integers(0, 90, rows)
+    parts = rng.gamma(3, 10, (2, rows)).round()
+    table = pd.DataFrame(
+        {
+            "spend": np.exp(z + 0.4 * rng.standard_normal(rows)) * (x + rng.logistic(size=rows) > 0),
+            "fan": rng.standard_normal(80)[shop] + x**2 + np.exp(0.6 * z) * noise,
+            "maker": np.char.add("m", np.where(rng.random(rows) < 0.9, item % 70, shop % 70).astype(str)),
+            "first": parts[0],
+            "second": parts[1],
+            "both": parts.sum(axis=0),
+        }
+    )
+    complete = {"x": x, "z": z, "outlet": shop, "item": np.char.add("i", item.astype(str))}
+    return table.mask(rng.random(table.shape) < 0.15).assign(**complete)

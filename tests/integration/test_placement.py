@@ -21,7 +21,7 @@ from micefleet.numerics import blas
 from micefleet.pipeline import whole_run
 from micefleet.sampler.shard import Shard
 from tests import faults, services
-from tests.runs import assert_same_run, striped_table
+from tests.runs import assert_same_run, shaped_table, striped_table
 
 SMALL = {"m": 2, "sweeps": 2, "seed": 5, "block_rows": 100}
 
@@ -76,7 +76,11 @@ def donor_groups():
     return striped_table(140_000), SMALL | {"block_rows": 20_000}
 
 
-CASES = pytest.mark.parametrize("case", [every_method, every_rule, donor_groups])
+def every_shape():
+    return shaped_table(), SMALL | {"block_rows": 1000}
+
+
+CASES = pytest.mark.parametrize("case", [every_method, every_rule, donor_groups, every_shape])
 
 
 @cache

@@ -1,0 +1,71 @@
+"""With no settings, imputed values match a hidden truth that is no straight line."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import micefleet
+from benchmarks.discovery import straight_table
+from benchmarks.lifelike.laws import LAWS, SHAPES
+from benchmarks.lifelike.trial import LIMIT
+
+
+def completed(table, **settings):
+    run = micefleet.impute(table, m=3, sweeps=5, **settings)
+    return [run.complete(number) for number in range(run.m)]
+
+
+@pytest.mark.parametrize("name", [law.__name__ for law in SHAPES])
+def test_a_law_is_learnt(name):
+    trial = LAWS[name](np.random.default_rng(7), 10_000)
+    tables = completed(trial.table)
+    assert all(abs(error) < LIMIT for error in trial.errors(tables).values()), trial.errors(tables)
+    assert not trial.broken(tables)
+
+
+@pytest.mark.parametrize("name", ["density", "crossing_risks", "rush_hours", "numbered_shops", "suppliers"])
+def test_straight_lines_get_it_wrong(name):
+    trial = LAWS[name](np.random.default_rng(7), 10_000)
+    assert max(map(abs, trial.errors(completed(trial.table, discover=[])).values())) > LIMIT
+
+
+def test_straight_lines_seldom_gain_a_shape_and_never_a_rule():
+    runs = [
+        micefleet.impute(straight_table(np.random.default_rng(seed), 400), m=1, sweeps=1)
+        for seed in range(30)
+    ]
+    codes = [{note["code"] for note in column["notes"]} for run in runs for column in run.manifest["columns"]]
+    assert sum("shapes" in each for each in codes) < 0.05 * 7 * len(runs)
+    assert not any("rule" in each for each in codes)
+
+
+@pytest.mark.parametrize("settings", [{}, {"discover": [], "analysis": {"formula": "y ~ arm"}}])
+def test_a_clear_effect_among_more_columns_than_rows_is_not_shrunk(settings):
+    effects = []
+    for seed in range(6):
+        rng, arm = np.random.default_rng(seed), np.arange(70) % 2
+        table = pd.DataFrame(rng.normal(size=(70, 90))).add_prefix("w").assign(arm=arm)
+        table["y"] = pd.Series(4 * arm + rng.normal(size=70)).mask(rng.random(70) < 0.4)
+        effects.append(micefleet.impute(table, **settings).pool("y ~ arm").estimate["arm"])
+    assert np.mean(effects) == pytest.approx(4, abs=0.3)
+
+
+def test_a_category_that_two_numbers_decide_is_drawn_sharply():
+    rng = np.random.default_rng(0)
+    places, centres = rng.uniform(size=(4000, 2)), rng.uniform(size=(25, 2))
+    truth = pd.Series(np.square(places[:, None] - centres).sum(axis=2).argmin(axis=1)).map("zone {}".format)
+    hidden = rng.random(4000) < 0.1
+    table = pd.DataFrame(places, columns=["east", "north"]).assign(zone=truth.mask(hidden))
+    assert (completed(table)[0].zone == truth)[hidden].mean() > 0.85
+
+
+def test_counts_and_a_straight_line_of_them_do_not_drive_each_other_up():
+    rng = np.random.default_rng(3)
+    need = rng.normal(size=3000)
+    table = pd.DataFrame(
+        {"bill": need + 0.3 * rng.normal(size=3000), "calls": rng.poisson(np.exp(1.2 * need))}
+    )
+    table = table.mask(rng.random(table.shape) < 0.35)
+    for method in ("poisson", "negbin"):
+        tables = completed(table, methods={"continuous": "norm", "count": method}, discover=[])
+        assert max(each.calls.max() for each in tables) < 10 * table.calls.max()
