@@ -138,11 +138,11 @@ def commute(rng, rows):
 
 def rush_hours(rng, rows):
     at = pd.Timestamp("2025-03-01") + pd.to_timedelta(rng.integers(0, 200 * 24 * 60, rows), "min")
-    peak = at.hour.isin([8, 17]) & (at.dayofweek < 5)
+    peak = at.hour.isin([8, 17]) & (at.day_of_week < 5)
     cars = rng.poisson(np.asarray(20 + 30 * at.hour.isin(range(7, 21)) + 60 * peak))
     statistics = {
-        "rush": lambda t: t.cars[(t.when.dt.hour == 8) & (t.when.dt.dayofweek < 5)].mean(),
-        "Sunday morning": lambda t: t.cars[(t.when.dt.hour == 8) & (t.when.dt.dayofweek == 6)].mean(),
+        "rush": lambda t: t.cars[(t.when.dt.hour == 8) & (t.when.dt.day_of_week < 5)].mean(),
+        "Sunday morning": lambda t: t.cars[(t.when.dt.hour == 8) & (t.when.dt.day_of_week == 6)].mean(),
         "night": lambda t: t.cars[t.when.dt.hour < 5].mean(),
     }
     truth = pd.DataFrame({"when": at, "rain": rng.normal(size=rows), "cars": cars.astype(float)})

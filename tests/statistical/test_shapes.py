@@ -23,7 +23,7 @@ def test_a_law_is_learnt(name):
     assert not trial.broken(tables)
 
 
-@pytest.mark.parametrize("name", ["density", "crossing_risks", "rush_hours", "numbered_shops", "suppliers"])
+@pytest.mark.parametrize("name", ["density", "two_modes", "rush_hours", "numbered_shops", "suppliers"])
 def test_straight_lines_get_it_wrong(name):
     trial = LAWS[name](np.random.default_rng(7), 10_000)
     assert max(map(abs, trial.errors(completed(trial.table, discover=[])).values())) > LIMIT

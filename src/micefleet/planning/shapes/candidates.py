@@ -20,7 +20,7 @@ from micefleet.planning.shapes import labels
 from micefleet.planning.shapes.labels import Part, Shape
 from micefleet.schema import Column, Margin
 
-_KNOTS = {"curve": (0.2, 0.5, 0.8), "fine_curve": (0.02, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)}
+_KNOTS = {"curve": (0.12, 0.5, 0.88), "fine_curve": (0.02, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)}
 #: A number with no more values than this may be a category that was numbered.
 MOST_VALUES = 31
 ROWS_PER_CELL = 4
