@@ -26,9 +26,10 @@ MOST_VALUES = 31
 ROWS_PER_CELL = 4
 _SPIKE_SHARE, _MOST_SPIKES = 0.03, 3
 _FEWEST_FOR_SPIKES = 7
-_MODE_BINS = 8
+_MODE_BINS, _ROWS_PER_BIN = 8, 20
 # The longer tail against the shorter, between the 5th and 95th percentiles.
 _SKEWED = 1.35
+_TAIL_REACH = 3
 _DAY = 86_400
 # The least span, in days, over which a part of the calendar repeats and so is no mere trend.
 _REPEATS = {"hour": 2, "daily_cycle": 2, "weekday": 14, "weekend": 14, "day": 90, "month": 180, "season": 400}
@@ -177,11 +178,17 @@ class Candidates:
         return curves
 
     @property
+    def may_be_numbered(self) -> bool:
+        """Whether its values are few, and each common enough to be a level."""
+        return len(self.values) <= min(MOST_VALUES, len(self.ordered) / _ROWS_PER_BIN)
+
+    @property
     def cuts(self) -> tuple[float, ...]:
-        """Between the values if they are few, or else between bins of equal shares."""
-        if len(self.values) <= MOST_VALUES:
+        """Between the values if they may be levels, or else between bins of equal shares."""
+        if self.may_be_numbered:
             return tuple((self.values[:-1] + np.diff(self.values) / 2).tolist())
-        return tuple(np.unique(_at(self._smooth, np.arange(1, _MODE_BINS) / _MODE_BINS)).tolist())
+        bins = min(max(len(self._smooth) // (2 * _ROWS_PER_BIN), 3), _MODE_BINS)
+        return tuple(np.unique(_at(self._smooth, np.arange(1, bins) / bins)).tolist())
 
     def response(self, shapes: set[Shape], observed_only: bool) -> Response:
         scale = next((scale for shape, scale in self.scales.items() if shape in shapes), None)
@@ -193,9 +200,12 @@ class Candidates:
             soft = self.counts[[0, -1]] <= max(2, 0.002 * len(self.ordered))
             if scale:
                 soft[int(scale.sign < 0)] = False
-            reach = 0.99 * (high - low)
+            # A long tail may go on for a few times the length of its last hundredth.
+            last = max(len(self.ordered) // 100, min(3, len(self.ordered) - 1))
+            tails = np.array([self.ordered[last] - low, high - self.ordered[-1 - last]])
+            reach = soft * np.minimum(_TAIL_REACH * tails if scale else np.inf, 0.99 * (high - low))
             least, most = self._legal_range(low)
-            limits = max(low - soft[0] * reach, least), min(high + soft[1] * reach, most)
+            limits = max(low - reach[0], least), min(high + reach[1], most)
             snapped = (low if soft[0] else -np.inf, high if soft[1] else np.inf)
             snapped = (0.0, -1.0) if labels.CLOSE_FIT in shapes else snapped
         return Response(
@@ -204,7 +214,7 @@ class Candidates:
             spikes,
             labels.UNEVEN in shapes,
             self.cuts if modes else (),
-            modes and len(self.values) <= MOST_VALUES,
+            modes and self.may_be_numbered,
             snapped,
             limits,
             self._grain() if snapped != (-np.inf, np.inf) else 0.0,

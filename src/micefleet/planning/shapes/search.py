@@ -65,6 +65,8 @@ def _likelihood(look: Look) -> None:
     if (found := method_named(draw.method).residuals(look.cases, draw)) is None:
         return
     residuals, weights = found
+    # Rows that the model is all but sure of tell nothing of its shape.
+    look.room = min(look.room, int(4 * weights.sum()) // _ROWS_PER_SLOT - slots)
     if not possible(look.step, {labels.MATCHED} - look.barred, look.catalogue):
         look.room = min(look.room, _MOST_PARAMETERS // len(residuals) - slots)
     grown = look.explain(look.cases, residuals, weights + 1e-6)
@@ -108,7 +110,7 @@ def _number(look: Look, first: bool) -> None:
     bins = np.searchsorted(own.cuts, cases.y)
     if (
         look.earns_score(labels.MODES, cases, bins == np.unique(bins)[1:, None], known)
-        and len(own.values) <= MOST_VALUES
+        and own.may_be_numbered
     ):
         look.sharpen_scores(cases, _level_scores(cases, bins), known)
 
