@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,10 @@ _RESAMPLED, _LAST_RESORTS = 256, 64
 _COMPATIBLE_DONORS = 64, 2048
 _DONORS_PER_TRY = 32
 _CANDIDATE_BYTES = 1 << 25
+# A value within the column's own bounds is better than none, whatever else it breaks.
+_OUT_OF_BOUNDS = rules.BROKEN**3
+# In standard deviations: how far from the edge of a guard a value is tried.
+_PAST_EDGE = np.array([0, *(sign * 8.0**-power for power in (1, 2, 3, 5) for sign in (1, -1))])
 
 
 def batches(cells: np.ndarray, tries: int, block: Block) -> list[np.ndarray]:
@@ -112,17 +117,25 @@ class Drawing:
             values = values + self.shift
         return rules.legalise(column, values) if self.method.extrapolates or self.shift else values
 
-    def _log_acceptance(self, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        allowed = np.ones(len(rows), bool)
-        if self.bounded:
-            low, high = self._bounds(rows)
-            allowed = (low <= candidates) & (candidates <= high)
+    def _tried(self, rows: np.ndarray, candidates: np.ndarray) -> Current:
         trial = Current(self.block, rows)
         trial[self.step.name] = candidates
         if self.step.guards or self.outcome:
             follow(self.step, trial)
-            allowed &= rules.obeys_guards(self.plan, self.step, trial)
-        return np.where(allowed, self._log_likelihood(trial) if self.outcome else 0.0, -np.inf)
+        return trial
+
+    def _judge(self, rows: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The candidates' faults, and the logs of their chances of acceptance if they have none."""
+        trial = self._tried(rows, candidates)
+        faults = rules.faults(self.plan, self.step, trial)
+        if self.bounded:
+            low, high = self._bounds(rows)
+            faults += _OUT_OF_BOUNDS * ~((low <= candidates) & (candidates <= high))
+        return faults, self._log_likelihood(trial) if self.outcome else np.zeros(len(rows))
+
+    def _accepted(self, rows: np.ndarray, candidates: np.ndarray, noise: Noise) -> np.ndarray:
+        faults, logs = self._judge(rows, candidates)
+        return (faults == 0) & (np.log(noise.uniform()) < logs)
 
     def _log_likelihood(self, trial: Current) -> np.ndarray:
         design, analysis, rows = self.plan.design, self.plan.outcome, trial.rows
@@ -133,20 +146,33 @@ class Drawing:
         likelihood = analysis_model(analysis.target).log_likelihood(matrix, y, analysis.target, self.outcome)
         return np.where(np.isnan(y), 0.0, likelihood)
 
-    def _log_acceptances(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For every level, shape (levels, rows); and the rows in which the rules leave every level open."""
-        logs = np.full((len(self.target.column.levels), len(rows)), -np.inf)
-        codes = np.flatnonzero(self.target.margin.counts)
-        for code in codes:
-            logs[code] = self._log_acceptance(rows, np.full(len(rows), float(code)))
-        return logs, np.isfinite(logs[codes]).all(axis=0)
+    @cached_property
+    def _codes(self) -> np.ndarray:
+        """The levels that a cell may take: those observed, and the one that stands for a closed gate."""
+        counts = self.target.margin.counts
+        return np.flatnonzero(
+            (counts > 0) | (np.arange(len(counts)) == self.plan.rules[self.step.name].otherwise)
+        )
+
+    def _log_acceptances(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For every level, shape (levels, rows); where all levels are open; and each row's fewest faults."""
+        logs, codes = np.full((len(self.target.column.levels), len(rows)), -np.inf), self._codes
+        fewest = np.zeros(len(rows), np.intp)
+        for cells in batches(np.arange(len(rows)), len(codes), self.block):
+            faults, own = (
+                each.reshape(len(codes), -1)
+                for each in self._judge(
+                    np.tile(rows[cells], len(codes)), codes.repeat(len(cells)).astype(np.float64)
+                )
+            )
+            fewest[cells] = least = faults.min(axis=0)
+            logs[codes, cells[0] : cells[-1] + 1] = np.where(faults == least, own, -np.inf)
+        return logs, np.isfinite(logs[np.flatnonzero(self.target.margin.counts)]).all(axis=0), fewest
 
     def _reweighted(self, chances: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Exact conditional weights. A level with no chance is drawn only if the rules leave no other."""
-        logs, free = self._log_acceptances(rows)
-        stuck = np.isinf(logs).all(axis=0)
-        self._count_unmet(stuck)
-        logs[:, stuck] = np.where(self.target.margin.counts[: len(logs), None], 0, -np.inf)
+        logs, free, fewest = self._log_acceptances(rows)
+        self._count_unmet(fewest)
         if (weights := self.level_weights) is not None:
             logs[: len(weights)] += np.log(weights)[:, None] * free
         return (chances + 1e-200) * np.exp(logs - logs.max(axis=0))
@@ -156,7 +182,7 @@ class Drawing:
         chances = self.method.probabilities(self._recipients(rows, noise, 0, Counter()), self.draw, self.pool)
         if chances is None:
             return None
-        logs, free = self._log_acceptances(rows)
+        logs, free, _ = self._log_acceptances(rows)
         revealed = ((chances + 1e-200) * np.isfinite(logs))[:, ~free]
         return np.array(
             [chances.sum(axis=1), (revealed / np.maximum(revealed.sum(axis=0), 1e-300)).sum(axis=1)]
@@ -164,52 +190,59 @@ class Drawing:
 
     def _reject_and_redraw(self, values: np.ndarray, rows: np.ndarray, noise: Noise) -> None:
         """Replace rejected `values`, trying ever more candidates at once for the cells that remain."""
-        pending = np.flatnonzero(np.log(noise.uniform()) >= self._log_acceptance(rows, values))
-        samplers = [
-            *((self._first_accepted, tries) for tries in ROUNDS),
-            (self._resampled, _RESAMPLED),
-            (self._spread_over_bounds, _LAST_RESORTS),
-        ]
-        for number, (sampler, tries) in enumerate(samplers):
+        pending = np.flatnonzero(~self._accepted(rows, values, noise))
+        for number, tries in enumerate(ROUNDS):
             left = [pending[:0]]
             for cells in batches(pending, tries, self.block):
-                candidates, merit = sampler(
-                    rows[cells].repeat(tries), repeated(noise, number, cells, tries), tries
-                )
-                best, found = best_of(merit, tries)
-                # A value within the column's own bounds is better than none, whatever else it breaks.
-                settled = found | (number == len(samplers) - 1 and self.bounded)
-                values[cells[settled]] = candidates[best[settled]]
+                each, own = rows[cells].repeat(tries), repeated(noise, number, cells, tries)
+                candidates = self._propose(self._recipients(each, own, tries, Counter()))
+                best, found = best_of(np.where(self._accepted(each, candidates, own), 0, -np.inf), tries)
+                values[cells[found]] = candidates[best[found]]
                 left.append(cells[~found])
-            pending = np.concatenate(left)
-        self._count_unmet(pending >= 0)
+            if not len(pending := np.concatenate(left)):
+                return
+        self._settle(values, rows, pending, noise)
 
-    def _first_accepted(self, rows: np.ndarray, noise: Noise, tries: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rejection sampling. Like the two samplers below, it gives candidates and their merit."""
-        candidates = self._propose(self._recipients(rows, noise, tries, Counter()))
-        accepted = np.log(noise.uniform()) < self._log_acceptance(rows, candidates)
-        return candidates, np.where(accepted, 0.0, -np.inf)
+    def _settle(self, values: np.ndarray, rows: np.ndarray, pending: np.ndarray, noise: Noise) -> None:
+        """Few cells get this far. Each takes a candidate with the fewest faults, by its likelihood.
 
-    def _resampled(self, rows: np.ndarray, noise: Noise, tries: int) -> tuple[np.ndarray, np.ndarray]:
-        """Few cells get this far. They choose among their candidates in proportion to the likelihood."""
+        So a guard that no value can meet does not cancel the others.
+        """
+        sources = [(self._resampled, _RESAMPLED)]
+        if self.target.column.categorical:
+            sources.append((self._every_level, len(self._codes)))
+        else:
+            sources.append((self._spread_over_bounds, _LAST_RESORTS))
+            if edges := len(self._leeways(rows[:1], values[:1])):
+                sources.append((self._near_edges, edges * len(_PAST_EDGE)))
+        fewest = np.full(len(rows), np.inf)
+        for number, (source, tries) in enumerate(sources, len(ROUNDS)):
+            for cells in batches(pending[fewest[pending] > 0], tries, self.block):
+                each, own = rows[cells].repeat(tries), repeated(noise, number, cells, tries)
+                candidates = source(each, own, tries)
+                faults, logs = self._judge(each, candidates)
+                least = faults.reshape(-1, tries).min(axis=1)
+                merit = np.where(
+                    faults == least.repeat(tries), logs - np.log(-np.log(own.uniform())), -np.inf
+                )
+                best = best_of(merit, tries)[0]
+                better = faults[best] < fewest[cells]
+                values[cells[better]], fewest[cells[better]] = candidates[best[better]], faults[best[better]]
+        self._count_unmet(fewest[pending])
+
+    def _resampled(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
         candidates = self._propose(self._recipients(rows, noise, tries, Counter()))
         if self.outcome:
             # A choice among few candidates is biased, unless the value that the cell has is one of them.
             held = Current(self.block, rows[::tries])[self.step.name]
             drawn = ~np.isnan(held) & (held != self.plan.rules[self.step.name].otherwise)
             candidates[::tries][drawn] = held[drawn]
-        return candidates, self._by_likelihood(rows, candidates, noise)
+        return candidates
 
-    def _spread_over_bounds(
-        self, rows: np.ndarray, noise: Noise, tries: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        candidates = self._last_resorts(rows, noise, tries)
-        return candidates, self._by_likelihood(rows, candidates, noise)
+    def _every_level(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
+        return np.tile(self._codes, len(rows) // tries).astype(np.float64)
 
-    def _by_likelihood(self, rows: np.ndarray, candidates: np.ndarray, noise: Noise) -> np.ndarray:
-        return self._log_acceptance(rows, candidates) - np.log(-np.log(noise.uniform()))
-
-    def _last_resorts(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
+    def _spread_over_bounds(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
         """Values spread over the bounds: observed ones where any lie within them."""
         support = self.target.margin.support
         low, high = self._bounds(rows)
@@ -218,9 +251,27 @@ class Drawing:
         place = (np.arange(len(rows)) % tries + noise.uniform()) / tries
         spread = start + place * (stop - start)
         observed = snap(spread, support)
-        usable = (low <= observed) & (observed <= high) | self.target.column.categorical
+        usable = (low <= observed) & (observed <= high)
         return np.where(usable, observed, rules.legalise(self.target.column, spread))
 
-    def _count_unmet(self, unmet: np.ndarray) -> None:
-        if count := int(np.count_nonzero(unmet)):
+    def _leeways(self, rows: np.ndarray, candidates: np.ndarray) -> list[np.ndarray]:
+        return list(rules.leeways(self.plan, self.step, self._tried(rows, candidates)))
+
+    def _near_edges(self, rows: np.ndarray, noise: Noise, tries: int) -> np.ndarray:
+        """Values around those that just meet each guard, which may lie beyond all that were observed."""
+        column, margin, cells = self.target.column, self.target.margin, rows[::tries]
+        spread = max(margin.sd or 1.0, 8 * rules.grid(column))
+        start = np.full(len(cells), margin.support[len(margin.support) // 2])
+        with np.errstate(all="ignore"):
+            here, there = (np.array(self._leeways(cells, each)) for each in (start, start + spread))
+            edges = (start - spread * here / (there - here)).T[..., None]
+        edges = np.where(np.isfinite(edges), edges, start[0])
+        values = edges + spread * _PAST_EDGE
+        if margin.support[0] >= 0:
+            # Only a guard that asks for it takes a column below zero.
+            values = np.where((values < 0) & (edges > 0), edges / 2, values)
+        return rules.legalise(column, values.ravel().clip(*self._bounds(rows)))
+
+    def _count_unmet(self, faults: np.ndarray) -> None:
+        if count := int(np.count_nonzero(faults >= rules.BROKEN)):
             self.tally["rules_unmet"] += count

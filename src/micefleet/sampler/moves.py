@@ -47,21 +47,20 @@ class Moving:
         """The views drawn, and their rows with the column set. A row that finds no value keeps its own."""
         views, values = np.full((2, len(rows)), np.nan)
         pending, before = np.arange(len(rows)), Current(self.block, rows)
-        broken = (
-            ~rules.obeys_guards(self.plan, self.step, before)
-            if self.move.anchor
-            else np.zeros(len(rows), bool)
-        )
+        held = rules.faults(self.plan, self.step, before)
+        broken = (held >= rules.BROKEN) & bool(self.move.anchor)
+        tolerated = np.minimum(held, rules.BROKEN - 1)
         for number, tries in enumerate((*ROUNDS, _SEARCH)):
             for cells in batches(
                 pending[broken[pending]] if tries == _SEARCH else pending, tries, self.block
             ):
-                drawn, candidates, allowed = self._try(
+                drawn, candidates, faults = self._try(
                     rows[cells].repeat(tries), repeated(noise, number, cells, tries), tries
                 )
-                best, found = best_of(np.where(allowed, 0, -np.inf), tries)
+                best, found = best_of(np.where(faults <= tolerated[cells].repeat(tries), 0, -np.inf), tries)
                 views[cells[found]], values[cells[found]] = drawn[best[found]], candidates[best[found]]
-            pending = np.flatnonzero(np.isnan(values))
+            if not len(pending := np.flatnonzero(np.isnan(values))):
+                break
         taken = np.flatnonzero(~np.isnan(values))
         after = Current(self.block, rows[taken])
         after[self.column.name] = values[taken]
@@ -72,7 +71,7 @@ class Moving:
         return views[taken], after
 
     def _try(self, rows: np.ndarray, noise: Noise, tries: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Views, the column's values that they give, and whether those keep every rule."""
+        """Views, the column's values that they give, and the faults of those."""
         first, name = tries == 1, self.column.name
         matrix, tally = Matrix(self.block.x, rows, self.draw.slots), self.tally if first else Counter()
         recipients = Recipients(self.step.target, matrix, noise, tally, None, 0 if first else 10 * tries)
@@ -88,10 +87,10 @@ class Moving:
         trial[name] = values = rules.legalise(self.column, values)
         equations.follow(self.step, trial)
         low, high = rules.on_grid(self.column, *rules.bounds(self.plan, name, trial))
-        allowed = (low <= values) & (values <= high) & rules.obeys_guards(self.plan, self.step, trial)
+        allowed = (low <= values) & (values <= high)
         if self.column.categorical:
             allowed &= (values >= 0) & (values < len(self.column.levels))
-        return drawn, values, allowed
+        return drawn, values, np.where(allowed, rules.faults(self.plan, self.step, trial), rules.BROKEN)
 
     def _sparseness(self, current: Current) -> np.ndarray:
         """How many values of the anchor lie between two that a rounded partner can give.

@@ -1,10 +1,12 @@
 """Skip logic, derived columns and bounds, applied to the current values of some rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 
 from micefleet.design.expressions import Expression, Values
+from micefleet.grammar import Node
 from micefleet.numerics.noise import Noise
 from micefleet.sampler.block import Current
 from micefleet.sampler.plan import Plan, Rule, Step
@@ -14,11 +16,14 @@ from micefleet.schema import Column, Schema
 _CALENDAR = np.array(["0001-01-02", "9999-12-30"], "M8[s]").astype(np.int64).tolist()
 #: Half a step of rounding, and a little for a constant that was estimated.
 HALF = 0.51
+#: The faults of a broken rule. An observed `otherwise` value inside its gate has 1: it may be an answer.
+BROKEN = 64
 _BOTH_WAYS = np.array([[-1.0], [1.0]])
 
 
 def per_row(expression: Expression, current: Current) -> np.ndarray:
-    return np.broadcast_to(expression.evaluate(current), current.size)
+    values = expression.evaluate(current)
+    return values if values.ndim else np.broadcast_to(values, current.size)
 
 
 def is_open(plan: Plan, name: str, current: Current) -> np.ndarray | None:
@@ -188,28 +193,51 @@ def _undecided(plan: Plan, name: str, current: Current) -> np.ndarray:
 def _decided(plan: Plan, expression: Expression, current: Current) -> tuple[np.ndarray, np.ndarray]:
     """An expression's values from decided cells alone, and where it must wait for others."""
     waiting = {name: _undecided(plan, name, current) for name in expression.columns}
+    if not (unknown := reduce(np.logical_or, waiting.values(), np.zeros(current.size, bool))).any():
+        return per_row(expression, current), unknown
     known = Current(current.block, current.rows)
     known.update({name: np.where(cells, np.nan, current[name]) for name, cells in waiting.items()})
     values = per_row(expression, known)
-    return values, np.isnan(values) & np.any(list(waiting.values()), axis=0)
+    return values, np.isnan(values) & unknown
 
 
-def obeys_guards(plan: Plan, step: Step, current: Current) -> np.ndarray:
-    """Where the values tried in `current` agree with the other columns' gates, bounds and values."""
+def faults(plan: Plan, step: Step, current: Current) -> np.ndarray:
+    """How badly the values tried in `current` disagree with the other columns' gates, bounds and values."""
     changed = {step.name, *step.downstream}
-    agrees = np.ones(current.size, bool)
+    found = np.zeros(current.size, np.intp)
     for name in step.guards:
         rule, observed = plan.rules[name], current.observed(name)
-        if rule.gate and changed.intersection(rule.gate.columns):
-            gate, waiting = _decided(plan, rule.gate, current)
-            agrees &= np.isnan(observed) | waiting | ((gate == 1) == (observed != rule.otherwise))
+        if rule.gate and (read := changed.intersection(rule.gate.columns)):
+            # A gate that reads observed cells alone is beyond the reach of any draw.
+            judged = ~np.isnan(observed) & np.isnan(sum(map(current.observed, read)))
+            if judged.any():
+                gate, waiting = _decided(plan, rule.gate, current)
+                answered = observed != rule.otherwise
+                found += (judged & ~waiting & ((gate == 1) != answered)) * np.where(answered, BROKEN, 1)
         if rule.derive and name in changed and (step.solves or not rule.equation):
-            agrees &= ~contradicts(plan, name, current)
+            found += BROKEN * contradicts(plan, name, current)
         if rule.bounded:
             low, high = bounds(plan, name, current)
             outside = (current[name] < low) | (current[name] > high)
             if not changed.intersection(rule.limits):
                 outside &= np.isnan(observed)
             applies = is_open(plan, name, current)
-            agrees &= ~(outside if applies is None else outside & applies)
-    return agrees
+            found += BROKEN * (outside if applies is None else outside & applies)
+    return found
+
+
+def leeways(plan: Plan, step: Step, current: Current) -> Iterator[np.ndarray]:
+    """For each bound and comparison among a step's guards, a number that is zero where it is just met."""
+    for name in step.guards:
+        rule = plan.rules[name]
+        if rule.bounded:
+            yield from (current[name] - limit for limit in bounds(plan, name, current))
+        for sides in _compared(rule.gate.program) if rule.gate else ():
+            yield per_row(Expression.working(name, Node("-", sides)), current)
+
+
+def _compared(node: Node) -> Iterator[tuple[Node, ...]]:
+    if node.operation in ("<", "<=", ">", ">=", "=="):
+        yield node.operands
+    for operand in node.operands:
+        yield from _compared(operand)
