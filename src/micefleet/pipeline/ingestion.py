@@ -1,7 +1,7 @@
 """Bring the input's rows into the store, a stripe at a time. Each stripe is committed by itself."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from micefleet.planning.choices import bind_fit_where
 from micefleet.planning.margins import merge_sketches, resolution, sketch
 from micefleet.planning.planner import make_plan
 from micefleet.planning.rows import ObservedRows, Sample, sample_stripe
+from micefleet.sampler.identities import with_keys
 from micefleet.schema import Margin, Stripe
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.lease import Lease
@@ -85,8 +86,9 @@ def _ingest(spec: RunSpec, lease: Lease | None, numbered: tuple[int, Part]) -> S
     return summary | {"sample": sample_stripe(spec.schema, working, stripe.start)}
 
 
-def _working(spec: RunSpec, part: Part) -> dict[str, np.ndarray]:
-    return _read(spec, part)[1]
+def _working(spec: RunSpec, part: Part, ids: Sequence[str]) -> dict[str, np.ndarray]:
+    stripe, working = _read(spec, part)
+    return with_keys(spec.schema, ids, working, stripe.carried)
 
 
 def _saved_summary(store: Location, number: int) -> Summary | None:

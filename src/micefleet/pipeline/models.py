@@ -18,6 +18,7 @@ from micefleet.methods import Record
 from micefleet.pipeline.finished import Finished
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.frozen import freeze
+from micefleet.sampler.identities import id_texts
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Fill, Shard
 from micefleet.schema import Margin
@@ -25,7 +26,6 @@ from micefleet.store import plans
 from micefleet.store.layout import FORMAT, RunSpec, plan_from_cells
 from micefleet.store.observed import read_carried
 from micefleet.store.sealed import load_record, overlapped, record_digest, save_record
-from micefleet.tables.identities import id_texts
 
 # An id names a row or a few. A column with more rows than this to a value is a grouping.
 _ROWS_PER_ID = 20

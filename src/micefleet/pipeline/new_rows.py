@@ -21,6 +21,7 @@ from micefleet.planning.choices import rebind_rules
 from micefleet.planning.footprint import cut, readable
 from micefleet.sampler.breaches import broken_note, count_breaches
 from micefleet.sampler.frozen import FrozenChain, NewRows
+from micefleet.sampler.identities import id_texts, row_identities
 from micefleet.sampler.plan import Plan, describe_column
 from micefleet.schema import Margin, Schema
 from micefleet.settings.read_options import Reading
@@ -29,7 +30,6 @@ from micefleet.store.completed import CompletedTables
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.observed import ObservedCells, read_carried
 from micefleet.tables import conform
-from micefleet.tables.identities import id_texts, row_identities
 from micefleet.tasks import Progress
 
 

@@ -15,6 +15,7 @@ from micefleet.notes import Note
 from micefleet.planning.choices import bind_fit_where, choose_method, named_method
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
+from micefleet.planning.groups.finding import find_grouping
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.relations.adoption import Ruled, adopt_rules
 from micefleet.planning.rows import ObservedRows, StripeSum
@@ -43,6 +44,7 @@ def make_plan(
     Without `moves` each step is a column's own, as in the logs of a store of format 1.
     """
     sample = cache(partial(rows.sample, schema))
+    grouping = find_grouping(schema, margins, settings, rows, sample)
     ruled = adopt_rules(schema, margins, settings, rows, sample, every_column)
     planner = _Planner(ruled, settings, every_column)
     survey = planner.survey()
@@ -50,9 +52,10 @@ def make_plan(
         survey.conclude(rows.total(partial(_with_hidden, ruled.hidden, survey.sums))) if survey.needed else {}
     )
     plan = planner.plan(findings, rows.geometry.blocks, moves)
-    return replace(
+    plan = replace(
         add_shapes(_with_views_kept(plan), settings, sample), schema=plan.schema, hidden=plan.hidden
     )
+    return replace(plan, grouping=grouping)
 
 
 def _with_views_kept(plan: Plan) -> Plan:

@@ -54,9 +54,9 @@ def sample_stripe(schema: Schema, values: Values, start: int) -> list[Sample]:
 @dataclass(frozen=True)
 class ObservedRows:
     geometry: Geometry
-    #: Gives an item for each stripe, which `read` turns into its working values. Both must pickle.
+    #: Gives an item for each stripe, which `read` turns into its working values and keys. Both must pickle.
     stripes: Callable[[], Iterable[Any]]
-    read: Callable[[Any], Values]
+    read: Callable[[Any, Sequence[str]], Values]
     mapper: Mapper
     #: Each stripe's part of the sample, if an earlier pass kept them all.
     sampled: Sequence[Sample] = ()
@@ -64,13 +64,18 @@ class ObservedRows:
     def sample(self, schema: Schema) -> Sample:
         return Sample.join(self.sampled or self.total(partial(sample_stripe, schema)))
 
-    def total(self, summarise: StripeSum) -> Any:
-        work = partial(_summarise, summarise, self.read, self.geometry)
+    def total(self, summarise: StripeSum, ids: Sequence[str] = ()) -> Any:
+        """The values include the keys of these columns of `ids`: see `key_of`."""
+        work = partial(_summarise, summarise, self.read, ids, self.geometry)
         return reduce(add, self.mapper(work, enumerate(self.stripes())), None)
 
 
 def _summarise(
-    summarise: StripeSum, read: Callable[[Any], Values], geometry: Geometry, numbered: tuple[int, Any]
+    summarise: StripeSum,
+    read: Callable[[Any, Sequence[str]], Values],
+    ids: Sequence[str],
+    geometry: Geometry,
+    numbered: tuple[int, Any],
 ) -> Any:
     with single_threaded_blas():
-        return summarise(read(numbered[1]), geometry.span(numbered[0])[0])
+        return summarise(read(numbered[1], ids), geometry.span(numbered[0])[0])

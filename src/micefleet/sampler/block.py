@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
+from micefleet.sampler.groups import Groups
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column
 
@@ -68,6 +70,7 @@ class Observed:
     space: Space
     #: Whether a row's random numbers follow its identity. Its place in the block is faster to find.
     portable: bool = False
+    groups: Groups | None = None
 
     def noise(self, key: int, rows: np.ndarray) -> Noise:
         if self.portable:
@@ -78,6 +81,7 @@ class Observed:
     def of(
         cls, plan: Plan, number: int, identities: np.ndarray, values: dict[str, np.ndarray], space: Space
     ) -> "Observed":
+        """In a grouped plan, `values` must have the keys of its ids too."""
         values = values | {
             name: keep(space, as_held(plan.schema[name], cells))
             for name, cells in hidden_values(plan.hidden, values).items()
@@ -87,6 +91,8 @@ class Observed:
             for name in plan.incomplete
         }
         observed = cls(number, identities, values, gaps, None, space)
+        if plan.grouping:
+            observed.groups = Groups.of(plan.grouping, identities, values, partial(keep, space))
         if plan.fit_where or plan.fences:
             fittable = np.ones(len(identities), bool)
             if plan.fit_where:

@@ -11,6 +11,7 @@ from micefleet.design.expressions import Expression
 from micefleet.design.fields import Design
 from micefleet.methods import Target, method_named
 from micefleet.notes import Note
+from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Margin, Schema
 
 
@@ -190,6 +191,8 @@ class Plan:
     hidden: dict[str, Expression] = field(default_factory=dict)
     #: Values that are computed when they are read, and never kept. A move's has a margin and a rule too.
     views: dict[str, Expression] = field(default_factory=dict)
+    #: How the rows belong together, unless they are independent.
+    grouping: Grouping | None = None
 
     @cached_property
     def moves(self) -> dict[str, Move]:

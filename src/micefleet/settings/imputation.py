@@ -13,7 +13,7 @@ from micefleet.schema import Kind, Label
 from micefleet.settings.read_options import Reading
 from micefleet.settings.strict import StrictModel
 
-_DISCOVERIES: Any = ("shapes", "rules")
+_DISCOVERIES: Any = ("shapes", "rules", "groups")
 
 
 def _plain(value: Any) -> Any:
@@ -38,6 +38,10 @@ def _bound(value: Any) -> Any:
 
 def _in_order(chosen: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(each for each in _DISCOVERIES if each in chosen)
+
+
+def as_list(names: Any) -> Any:
+    return [names] if isinstance(names, str | int) else names
 
 
 def as_expression(value: Label) -> str:
@@ -137,8 +141,14 @@ class Settings(StrictModel):
     """Overrides, by column name."""
     methods: dict[Kind, str] = Field(default_factory=dict)
     """The method for a whole kind of column."""
-    discover: Annotated[tuple[Literal["shapes", "rules"], ...], AfterValidator(_in_order)] = _DISCOVERIES
-    """What to learn from the table itself. With none, every model is a straight line."""
+    discover: Annotated[tuple[Literal["shapes", "rules", "groups"], ...], AfterValidator(_in_order)] = (
+        _DISCOVERIES
+    )
+    """What to learn from the table itself. With none, models are straight lines over independent rows."""
+    groups: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=3)] | None = None
+    """The columns that name each row's groups, outermost first. Found by default; an empty list for none."""
+    time: Name | None = None
+    """The column that orders the rows of the innermost group. Found by default."""
     pin: Annotated[tuple[str, ...], Field(max_length=MAX_DESIGN_WIDTH)] = ()
     """Shapes and rules to adopt without a test, spelled as `inspect` lists them."""
     ignore: Annotated[tuple[str, ...], Field(max_length=MAX_DESIGN_WIDTH)] = ()

@@ -21,6 +21,8 @@ from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.planning.rows import ObservedRows
 from micefleet.sampler.block import Memory, Observed, Space
+from micefleet.sampler.groups import key_of
+from micefleet.sampler.identities import with_keys
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column, Schema, Stripe
 from micefleet.store.sealed import damaged, fetch, overlapped, seal, unseal
@@ -127,13 +129,15 @@ class ObservedCells:
         start, stop = self.geometry.span(number)
         return pieces, order, places[: stop - start]
 
-    def working(self, number: int) -> dict[str, np.ndarray]:
-        """A stripe's working values, in input order."""
+    def working(self, number: int, ids: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        """A stripe's working values in input order, with the keys of these columns of `ids`."""
         pieces, _, places = self.stripe(number)
-        return {
+        working = {
             column.name: column.to_working(*self.column(pieces, place)).take(places)
             for place, column in enumerate(self.schema.modelled)
         }
+        carried = not all(self.schema[name].modelled for name in ids)
+        return with_keys(self.schema, ids, working, read_carried(self.store, number) if carried else None)
 
     def rows(self, mapper: Mapper) -> ObservedRows:
         return ObservedRows(self.geometry, partial(range, self.geometry.stripes), self.working, mapper)
@@ -177,10 +181,17 @@ class ObservedCells:
                 )
                 for own, piece in zip(arrays, values, strict=True):
                     own[place][rounds] = piece
-        loaded = []
+        loaded, keys = [], {}
+        if plan.grouping:
+            stripes = [self.working(number, plan.grouping.keyed) for number in range(geometry.stripes)]
+            keys = {
+                key: np.concatenate([each[key] for each in stripes])
+                for key in map(key_of, plan.grouping.keyed)
+            }
         for block, rows, own, space in zip(blocks, identities, arrays, spaces, strict=True):
             count = np.count_nonzero(rows < geometry.rows)
             by_name = {column.name: array[:count] for column, array in zip(columns, own, strict=True)}
+            by_name |= {key: each[rows[:count]] for key, each in keys.items()}
             loaded.append(Observed.of(plan, block, rows[:count], by_name, space))
             space.rest()
         return loaded

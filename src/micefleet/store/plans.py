@@ -11,11 +11,13 @@ from micefleet.methods import Record, Target
 from micefleet.methods.response import Response
 from micefleet.notes import Note
 from micefleet.sampler import plan
+from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Margin, Schema
 
 #: These names and their classes' fields are part of the format. Nothing else can be built from a store.
 _PARTS: dict[str, Any] = {
     "plan": plan.Plan,
+    "grouping": Grouping,
     "rule": plan.Rule,
     "step": plan.Step,
     "move": plan.Move,

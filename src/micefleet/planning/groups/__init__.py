@@ -1,0 +1,1 @@
+"""Which rows belong together, and what that adds to each model."""

@@ -1,0 +1,75 @@
+"""Rows that come in groups and in time, and how one block's rows fall into them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from micefleet.design.expressions import Values
+
+
+@dataclass(frozen=True)
+class Grouping:
+    #: One column of ids, or two that are nested, the outer first. With none, the table is one series.
+    ids: tuple[str, ...]
+    #: How many groups each has.
+    counts: tuple[int, ...]
+    #: Orders the rows of the innermost groups.
+    time: str | None = None
+    #: A column of ids that cuts across the others.
+    crossed: str | None = None
+    #: The columns that never vary within a group, each with the place in `ids` of the outermost such.
+    constant: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def keyed(self) -> tuple[str, ...]:
+        return (*self.ids, self.crossed) if self.crossed else self.ids
+
+
+def key_of(name: str) -> str:
+    """Among values, a column's ids as whole numbers, spread evenly below `KEYS`. NaN in gaps."""
+    return f"\0key {name}"
+
+
+KEYS = 2.0**53
+
+
+@dataclass(frozen=True)
+class Groups:
+    """A block holds whole groups. A row with no id is a group of its own."""
+
+    #: The rows by outer group, inner group and time, as int32. Those with no time come last in their group.
+    order: np.ndarray
+    #: For each level, outer first, the places in `order` at which its groups begin, and then the end.
+    starts: tuple[np.ndarray, ...]
+    #: In `order`, if there is a time.
+    times: np.ndarray | None
+
+    @classmethod
+    def of(
+        cls,
+        grouping: Grouping,
+        identities: np.ndarray,
+        values: Values,
+        keep: Callable[[np.ndarray], np.ndarray],
+    ) -> "Groups":
+        keys = [values[key_of(name)] for name in grouping.ids] or [np.zeros(len(identities))]
+        if len(keys) == 2:
+            # An inner id that is known keeps its rows together, even where the outer is missing.
+            keys[0] = np.where(np.isnan(keys[0]), -1 - keys[1], keys[0])
+        times = values[grouping.time] if grouping.time else None
+        if times is not None and times.dtype.kind != "f":
+            times = np.where(times < 0, np.nan, times)
+        order = np.lexsort((identities, *([] if times is None else [times]), *keys[::-1]))
+        begins, starts = np.zeros(len(order) + 1, bool), []
+        begins[[0, -1]] = True
+        for each in keys:
+            begins[1:-1] |= np.diff(each[order]) != 0
+            starts.append(keep(np.flatnonzero(begins).astype(np.int32)))
+        return cls(keep(order.astype(np.int32)), tuple(starts), None if times is None else keep(times[order]))
+
+    def members(self, level: int) -> np.ndarray:
+        """The number of each row's group."""
+        sizes, members = np.diff(self.starts[level]), np.empty(len(self.order), np.int32)
+        members[self.order] = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
+        return members
