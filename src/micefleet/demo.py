@@ -1,4 +1,4 @@
-"""A small synthetic clinic table, for the demo, the docs and the tests."""
+"""Small synthetic tables, for the demo, the docs and the tests."""
 
 import numpy as np
 import pandas as pd
@@ -60,3 +60,16 @@ def clinic_table(rows: int = 2_000, seed: int = 0) -> pd.DataFrame:
     for name, log_odds in log_odds_of_gap.items():
         table[name] = table[name].mask(random.logistic(size=rows) < log_odds)
     return table
+
+
+def payroll_table(rows: int = 5_000, seed: int = 0) -> pd.DataFrame:
+    """Invented staff. `pay` peaks in middle age, `bonus` is often zero, and `income` is their sum.
+
+    All but `age` have gaps, completely at random.
+    """
+    random = np.random.default_rng(seed)
+    age = random.integers(18, 71, size=rows)
+    pay = np.round(random.normal(4_000 - 2 * (age - 48) ** 2, 400))
+    bonus = np.round(random.gamma(2, 200, rows) * (random.random(rows) < 0.4))
+    table = pd.DataFrame({"age": age, "pay": pay, "bonus": bonus, "income": pay + bonus})
+    return table.mask(random.random(table.shape) < [0, 0.2, 0.2, 0.2])

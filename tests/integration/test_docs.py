@@ -32,6 +32,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert len(names) > 1
 
 
+def test_the_readme_shows_what_its_example_prints(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(examples(PAGES[0])[0], {})
+    assert f"```text\n{capsys.readouterr().out}```" in PAGES[0].read_text()
+
+
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples_run(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
