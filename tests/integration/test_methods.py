@@ -71,7 +71,8 @@ def test_contract(truth, name, method):
 
 
 def test_the_audit_log_summarises_the_values_drawn(truth):
-    table = hide(truth, columns=["y", "rating"])
+    # From `day`, y would be computed rather than drawn.
+    table = hide(truth.drop(columns="day"), columns=["y", "rating"])
     run = micefleet.impute(table, m=2, sweeps=2)
     last = run.audit(chain=1, sweep=2).set_index("column")
     drawn = pd.Series(draws(run, table, "y")[1])

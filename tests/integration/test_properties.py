@@ -186,7 +186,15 @@ options = st.fixed_dictionaries(
 def test_any_cells_are_imputed_or_refused():
     def check(rows):
         frame = pd.DataFrame(rows)
-        assert_frame_equal(complete(frame).mask(frame.isna()), frame.mask(frame.isna()), check_exact=True)
+        run = micefleet.impute(frame, m=1, sweeps=2)
+        for name, cells in run.complete(0).items():
+            gaps, texts = frame[name].isna(), frame[name].dropna()
+            if all(isinstance(text, str) for text in texts) and not cells[~gaps].equals(texts):
+                # Untidy text is read as in a CSV file, and the summary must say so.
+                assert not all(text.isalpha() and text.lower() != "nan" for text in texts)
+                assert f"Column '{name}'" in run.summary()
+            else:
+                assert_series_equal(cells.mask(gaps), frame[name].mask(gaps), check_exact=True)
 
     assert share_taken(check, st.lists(st.tuples(cells, cells), max_size=4)) > 0.5
 

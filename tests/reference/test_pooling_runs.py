@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from formulaic import model_matrix
 
 import micefleet
-from micefleet.demo import clinic_table
+from micefleet.demo import clinic_table, payroll_table
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,13 @@ def least_squares(formula):
 def test_main_effects_match_and_draw_no_warning(run):
     formula = "sbp ~ center(age) + bmi + C(pain, Treatment('mild')) + smoker + urban + ward"
     pd.testing.assert_frame_equal(run.pool(formula), run.analyze(least_squares(formula)), rtol=1e-6)
+
+
+def test_a_square_that_was_found_is_not_reported_as_ignored():
+    table, formula = payroll_table()[["age", "pay"]], "pay ~ age + I(age**2)"
+    assert micefleet.impute(table).pool(formula).attrs["ignored_terms"] == []
+    with pytest.warns(micefleet.PoolingWarning, match="ignored I"):
+        micefleet.impute(table, discover=[]).pool(formula)
 
 
 def test_skip_logic_and_an_ignored_interaction_are_reported(run):

@@ -187,7 +187,7 @@ def test_declaring_the_analysis_removes_most_of_an_interactions_bias(family, met
     table, formula = hide(truth, columns=["x", "z"]), "y ~ x * z"
     settings = {"m": 3, "sweeps": 10, "methods": {"continuous": method}}
     with pytest.warns(micefleet.PoolingWarning, match="x:z"):
-        plain = micefleet.impute(table, **settings).pool(formula, family).estimate["x:z"]
+        plain = micefleet.impute(table, discover=[], **settings).pool(formula, family).estimate["x:z"]
     with warnings.catch_warnings():
         warnings.simplefilter("error", micefleet.PoolingWarning)
         run = micefleet.impute(table, analysis={"formula": formula, "family": family}, **settings)

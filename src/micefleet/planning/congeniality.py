@@ -1,5 +1,8 @@
 """Whether imputation took account of a term of an analysis. One that it ignored is biased towards zero."""
 
+import re
+
+from micefleet.design.fields import Field
 from micefleet.design.terms import Term
 from micefleet.methods import method_named
 from micefleet.sampler.plan import Plan, Step
@@ -31,5 +34,9 @@ def _reads(plan: Plan, step: Step, name: str) -> bool:
 def _models(plan: Plan, step: Step, term: Term) -> bool:
     if term.plain or method_named(step.target.method).flexible:
         return all(_reads(plan, step, name) for name in term.columns)
-    factors = set(term.label.split(":"))
-    return any(set(field.label.split(":")) == factors for field in plan.design.fields_in(step.slots))
+    return any(_factors(field) == set(term.label.split(":")) for field in plan.design.fields_in(step.slots))
+
+
+def _factors(field: Field) -> set[str]:
+    """As a formula spells them, also where the term was found."""
+    return {re.sub(r"^square\((.*)\)$", r"I(\1 ** 2)", label) for label in field.label.split(":")}

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 
 from micefleet.demo import clinic_table
+from tests.faults import ctrl_c_heard
 from tests.services import Process, clean_environment
 
 COMMAND = [sys.executable, "-m", "micefleet"]
@@ -60,7 +61,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(impute):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_run_unwinds(impute, tmp_path, stop):
-    with Process([*COMMAND, *impute, "--sweeps", 10_000]) as process:
+    with ctrl_c_heard(), Process([*COMMAND, *impute, "--sweeps", 10_000]) as process:
         process.wait_until(lambda: "Imputing" in process.log, "the chains had started")
         os.kill(process.pid, stop)
         assert process.popen.wait(120) == 1

@@ -223,24 +223,25 @@ def test_missed_curvature_and_its_remedy(x, rng, kind):
         "count": (rng.poisson(np.exp(1.5 - x**2 / 2)), "poisson"),
     }[kind]
     columns, given = {"x": x, "y": gappy(y)}, {"method": method} | ({"kind": kind} if kind == "count" else {})
-    assert "['.', 'bs(x, df=5)']" in signs(columns, given)["curvature"]
+    assert "['.', 'bs(x, df=5)']" in signs(columns, given, discover=[])["curvature"]
+    assert "curvature" not in signs(columns, given)
     assert "curvature" not in signs(columns, given | {"predictors": [".", "bs(x, df=5)"]})
 
 
 def test_significant_but_slight_curvature_is_no_finding(rng):
     x, noise = rng.standard_normal((2, 30_000))
-    assert signs({"x": x, "y": gappy(x + 0.07 * x**2 + noise)}, m=1) == {}
+    assert signs({"x": x, "y": gappy(x + 0.07 * x**2 + noise)}, m=1, discover=[]) == {}
 
 
 def test_unequal_spread_is_not_curvature(x, rng):
-    assert signs({"x": x, "y": gappy(x + np.exp(x) * rng.standard_t(3, ROWS))}) == {}
+    assert signs({"x": x, "y": gappy(x + np.exp(x) * rng.standard_t(3, ROWS))}, discover=[]) == {}
 
 
 def test_a_missed_interaction_and_its_remedy(x, rng):
     z = rng.random(ROWS) < 0.5
     columns = {"x": x, "z": z, "y": gappy(x * z + rng.standard_normal(ROWS))}
-    assert "interaction" in signs(columns)
-    assert signs(columns, {"predictors": [".", "x:z"]}) == {}
+    assert "interaction" in signs(columns, discover=[])
+    assert signs(columns) == signs(columns, {"predictors": [".", "x:z"]}) == {}
 
 
 def test_a_breach_of_proportional_odds(rng):
@@ -297,7 +298,7 @@ def test_a_sorted_table_is_judged_from_some_of_its_blocks(x, rng, monkeypatch, t
     monkeypatch.setattr(evidence_reader, "CHECKED_ROWS", 600)
     x = np.sort(x)
     table = pd.DataFrame({"x": x, "y": gappy(x**2 + rng.standard_normal(ROWS))})
-    micefleet.impute(table, tmp_path / "run", m=2, block_rows=250)
+    micefleet.impute(table, tmp_path / "run", m=2, block_rows=250, discover=[])
     run = micefleet.open(tmp_path / "run")
     assert [each.code for each in run.diagnostics().findings] == ["curvature"]
     assert "a fair sample of 1,000 rows" in run.report()
