@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from micefleet import geometry
+
 
 def striped_table(rows=530_000):
     """Narrow, so quick to impute, yet by default long enough for four stripes."""
@@ -50,3 +52,35 @@ def shaped_table(rows=4000):
     )
     complete = {"x": x, "z": z, "outlet": shop, "item": np.char.add("i", item.astype(str))}
     return table.mask(rng.random(table.shape) < 0.15).assign(**complete)
+
+
+def visits_table(patients=300, rows=2400):
+    """Shuffled visits of patients in clinics. Some rows lack the patient, the clinic or both."""
+    rng = np.random.default_rng(3)
+    patient, clinics = rng.integers(0, patients, rows), patients // 3
+    x = rng.standard_normal(rows).round(2)
+    y = (x + rng.standard_normal(patients)[patient] + rng.standard_normal(rows)).round(2)
+    table = pd.DataFrame(
+        {
+            "clinic": pd.array(np.char.add("c", (patient % clinics).astype(str)), "string"),
+            "patient": pd.array(patient, "Int64"),
+            "day": pd.Series(patient).groupby(patient).cumcount(),
+            "x": x,
+            "y": y,
+            "flag": pd.Categorical(np.where(y + rng.logistic(size=rows) > 0, "yes", "no")),
+        }
+    )
+    table = table.mask(rng.random(table.shape) < [0.03, 0.03, 0, 0, 0.2, 0.1])
+    return table.sample(frac=1, random_state=0).reset_index(drop=True)
+
+
+VISITS = {
+    "groups": ["clinic", "patient"],
+    "time": "day",
+    "columns": {"clinic": {"kind": "id"}, "patient": {"kind": "id"}},
+}
+
+
+def short_stripes(monkeypatch, size=24_000):
+    """Several stripes in a small table. The client cuts them, so workers need no patch."""
+    monkeypatch.setattr(geometry, "_STRIPE_BYTES", (size, size))

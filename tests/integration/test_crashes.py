@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
 import psutil
@@ -20,7 +20,7 @@ from micefleet.cluster import worker_cache
 from micefleet.locations import Location
 from micefleet.pipeline import whole_run
 from tests import faults, services
-from tests.runs import assert_same_run, striped_table
+from tests.runs import VISITS, assert_same_run, short_stripes, striped_table, visits_table
 
 pytestmark = faults.S3_MARKS
 INPUT = "s3://lake/input/table.parquet"
@@ -60,6 +60,8 @@ class Scene:
     cluster: services.DaskCluster
     tripwire: faults.Tripwire
     out: str
+    table: str = INPUT
+    settings: dict = field(default_factory=SETTINGS.copy)
 
     def living(self):
         return [worker for worker in self.cluster.workers if worker.popen.poll() is None]
@@ -71,7 +73,7 @@ class Scene:
 
     def impute(self, placement="auto"):
         cluster = {"scheduler": self.cluster.address, "placement": placement}
-        return micefleet.impute(INPUT, self.out, cluster=cluster, **SETTINGS)
+        return micefleet.impute(self.table, self.out, cluster=cluster, **self.settings)
 
     def impute_until(self, moment, placement="auto"):
         """The run, under way in a thread, and the worker that has stopped at the moment."""
@@ -163,6 +165,24 @@ def test_a_worker_killed_in_a_sweep_costs_only_that_sweep(scene, undisturbed, mo
     assert len(redone[0]) <= 1
     assert not scene.stripes("ingest", times=2)
     assert scene.runs_held() == 0
+
+
+@pytest.mark.parametrize(("moment", "placement"), [("sweep", "spread"), ("write", "whole")])
+def test_a_grouped_run_that_loses_a_worker_gives_the_same_tables(
+    scene, monkeypatch, spilling, moment, placement
+):
+    short_stripes(monkeypatch)
+    content = io.BytesIO()
+    visits_table().to_parquet(content)
+    Location.parse("s3://lake/input").put("visits.parquet", content.getvalue())
+    scene.table, scene.settings = "s3://lake/input/visits.parquet", SETTINGS | VISITS | {"block_rows": 400}
+    run, victim = scene.impute_until(moment, placement)
+    victim.kill()
+    scene.tripwire.release()
+    finished = run.result()
+    assert scene.sweeps_redone()[1] == {2} if moment == "sweep" else 2 in scene.stripes(moment, times=2)
+    assert finished._stored.plan.blocks == 6
+    assert_same_run(finished, micefleet.impute(scene.table, **scene.settings))
 
 
 def test_a_run_outlives_all_its_workers_and_takes_in_those_that_join(scene, undisturbed, spilling):

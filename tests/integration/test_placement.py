@@ -21,7 +21,7 @@ from micefleet.numerics import blas
 from micefleet.pipeline import whole_run
 from micefleet.sampler.shard import Shard
 from tests import faults, services
-from tests.runs import assert_same_run, shaped_table, striped_table
+from tests.runs import VISITS, assert_same_run, shaped_table, short_stripes, striped_table, visits_table
 
 SMALL = {"m": 2, "sweeps": 2, "seed": 5, "block_rows": 100}
 
@@ -80,7 +80,12 @@ def every_shape():
     return shaped_table(), SMALL | {"block_rows": 1000}
 
 
-CASES = pytest.mark.parametrize("case", [every_method, every_rule, donor_groups, every_shape])
+def visits():
+    """Groups within groups, and a time."""
+    return visits_table(), SMALL | VISITS | {"block_rows": 400}
+
+
+CASES = pytest.mark.parametrize("case", [every_method, every_rule, donor_groups, every_shape, visits])
 
 
 @cache
@@ -195,6 +200,23 @@ def test_uneven_files_give_the_tables_of_one_file(tmp_path, two_workers):
     many = micefleet.impute(tmp_path / "many", tmp_path / "out", client=two_workers, **settings)
     assert_same_run(many, one)
     assert many.manifest["input"]["fingerprint"] == one.manifest["input"]["fingerprint"]
+
+
+def test_grouped_stripes_give_one_result_whatever_the_files_workers_and_m(tmp_path, monkeypatch, two_workers):
+    short_stripes(monkeypatch)
+    table, settings = visits()
+    table.to_parquet(tmp_path / "one.parquet", index=False)
+    (tmp_path / "many").mkdir()
+    for number, (start, stop) in enumerate(pairwise([0, 1, 700, 1900, len(table)])):
+        table[start:stop].to_parquet(tmp_path / "many" / f"{number}.parquet", index=False)
+    one = micefleet.impute(tmp_path / "one.parquet", **settings)
+    assert min(one._stored.spec.geometry.stripes, one._stored.plan.blocks) > 3
+    keep_in_memory(monkeypatch, 1)
+    for m in (1, 2):
+        options = settings | {"m": m, "cluster": {"placement": "spread"}}
+        many = micefleet.impute(tmp_path / "many", tmp_path / "out", client=two_workers, **options)
+    assert_same_run(many, one)
+    assert many.verify().ok
 
 
 def test_a_bad_value_found_by_a_worker_leaves_no_store(tmp_path, two_workers):

@@ -66,7 +66,7 @@ class ChainWork:
         report: Callable[[int, int], None] = cache.on_sweep
         if worker:
             report = lambda *progress: worker.log_event(topic(self.handle), progress)  # noqa: E731
-        blocks = PlacedBlocks(hosts_for(cache, worker), cache.geometry.blocks, self.chain)
+        blocks = PlacedBlocks(hosts_for(cache, worker), cache.plan.blocks, self.chain)
         try:
             if start and start.sweep > self.sweeps:
                 raise StoreError(f"Chain {self.chain} of {start.store} is already past sweep {self.sweeps}.")

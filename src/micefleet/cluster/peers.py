@@ -104,7 +104,7 @@ class PeerHosts:
         self.members = self._wait(self._alive())
         self.addresses = sorted(self.members)
         #: Used on each worker.
-        self.threads = max(1, min(*self.members.values(), cache.geometry.blocks // len(self.members)))
+        self.threads = max(1, min(*self.members.values(), cache.plan.blocks // len(self.members)))
         self._wait(self._introduce())
 
     def __len__(self) -> int:

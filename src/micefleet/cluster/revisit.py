@@ -39,7 +39,7 @@ class _Revisit:
 
     def _attempt(self, cache: WorkerCache, worker: Any) -> Any:
         blocks, start = (
-            PlacedBlocks(hosts_for(cache, worker), cache.geometry.blocks, self.chain),
+            PlacedBlocks(hosts_for(cache, worker), cache.plan.blocks, self.chain),
             None,
         )
         if self.restored is not None:
@@ -67,7 +67,7 @@ def revisit(
     Workers read the store's `own_plan` for themselves, and are sent any other.
     """
     settings = spec.settings.model_copy(update={"m": len(chains)})
-    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan.design)
+    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan)
     handle = RunHandle(store, secrets.token_hex(8), footprint, plan=None if own_plan else plan)
 
     def submit(chain: int) -> Pending:

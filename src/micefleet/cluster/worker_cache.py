@@ -182,7 +182,7 @@ class WorkerCache:
         while len(spaces) < count:
             sharing = min(_BLOCKS_PER_FILE, count - len(spaces))
             spaces += [
-                Scratch(self._folder, sharing * row_bytes * self.geometry.rows // self.geometry.blocks // 4)
+                Scratch(self._folder, sharing * row_bytes * self.geometry.rows // self.plan.blocks // 4)
             ] * sharing
         return spaces
 

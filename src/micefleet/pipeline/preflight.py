@@ -40,7 +40,7 @@ def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
     spec = ingestion.spec
     plan = ingestion.prepare(None).plan
     return Inspection(
-        spec.schema, plan, estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan.design)
+        spec.schema, plan, estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan)
     )
 
 

@@ -31,8 +31,10 @@ _RECEIPTS = "state/written"
 def completed_tables(store: Location, spec: RunSpec, prepared: Prepared, m: int) -> CompletedTables:
     ruled = (name for name, given in spec.settings.columns.items() if given.derive or given.only_where)
     gappy = frozenset(name for name in ruled if prepared.margins[name].missing)
+    # New rows are filled a stripe at a time, and a store with no plan has no groups.
+    dealing = prepared.plan.dealing if prepared.stores_plan and not spec.models else None
     return CompletedTables(
-        store, spec.schema, spec.geometry, prepared.margins, m, gappy, prepared.has_carried
+        store, spec.schema, spec.geometry, prepared.margins, m, gappy, prepared.has_carried, dealing
     )
 
 

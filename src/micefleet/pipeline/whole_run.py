@@ -88,7 +88,7 @@ def impute(
             try:
                 spec, prepared = prepare(ingestion, lease, continue_from, fresh=not (known or mended))
                 plan, prepared_at = prepared.plan, time.monotonic()
-                footprint = estimate(spec.schema, spec.geometry, settings, capacity, plan.design)
+                footprint = estimate(spec.schema, spec.geometry, settings, capacity, plan)
                 handle = RunHandle(lease.store, lease.token, footprint, lease)
                 fleet = Fleet(handle, spec, plan, settings.m, workers, progress, submit_chain, continue_from)
                 sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from micefleet.design.fields import Design
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
 from micefleet.planning.encoder import expected_design
+from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 
@@ -51,32 +51,44 @@ def cut(schema: Schema, settings: Settings) -> Geometry:
 
 
 def estimate(
-    schema: Schema, geometry: Geometry, settings: Settings, capacity: Capacity, design: Design | None = None
+    schema: Schema, geometry: Geometry, settings: Settings, capacity: Capacity, plan: Plan | None = None
 ) -> Footprint:
-    """Raises InputError if the run cannot fit. Until the `design` is known, it is taken as plain."""
-    columns, rows, blocks, m = schema.modelled, schema.rows, geometry.blocks, settings.m
+    """Raises InputError if the run cannot fit. Until the `plan` is known, the design is taken as plain."""
+    columns, rows, blocks, m = schema.modelled, schema.rows, (plan or geometry).blocks, settings.m
+    # The share of the rows in the largest block, in the two largest, and so on.
+    largest = np.arange(blocks + 1) / blocks
+    if plan and plan.dealing:
+        largest[1:] = np.sort(plan.dealing.sizes)[::-1].cumsum() / rows
     gaps = sum(column.missing for column in columns)
-    width, row_bytes = (design.width, design.row_bytes) if design else expected_design(schema)
+    width, row_bytes = (plan.design.width, plan.design.row_bytes) if plan else expected_design(schema)
     sizes = [np.dtype(column.dtype).itemsize for column in columns]
     observed = (
         rows
         * (8 + sum(size if column.categorical else 8 for column, size in zip(columns, sizes, strict=True)))
         + 4 * gaps
     )
+    if grouping := plan and plan.grouping:
+        # The keys, and the order, starts and times of `Groups`.
+        observed += rows * (8 * len(grouping.keyed) + 4 + 4 * len(grouping.ids) + 8 * bool(grouping.time))
     chain = rows * row_bytes + 8 * gaps
     # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
     working = (
         4 * geometry.stripe_rows * 8 * len(schema.columns)
-        + (observed + 2 * chain) // blocks
+        + int((observed + 2 * chain) * largest[1])
         + 4 * 8 * width**2
     )
     overhead = _BASE_BYTES + min(capacity.threads, max(m, blocks, geometry.stripes)) * working
     room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
     if overhead > 0.9 * capacity.memory_bytes:
+        remedy = "raise the memory limit, or give each worker fewer threads"
+        if largest[1] > 2 / geometry.blocks:
+            remedy += (
+                f". A block holds whole groups, here up to {round(largest[1] * rows):,} rows; "
+                "to treat the rows as independent, set groups to [] and give no time"
+            )
         raise InputError(
             f"A worker needs {readable(overhead / 0.9)} of memory for this table but has "
-            f"{readable(capacity.memory_bytes)}; "
-            "raise the memory limit, or give each worker fewer threads."
+            f"{readable(capacity.memory_bytes)}; {remedy}."
         )
 
     slots, small = capacity.workers * capacity.threads, rows * width < _SMALL_TABLE
@@ -94,10 +106,14 @@ def estimate(
     else:
         # A second chain works while the first waits for its sums.
         held = -(-blocks // capacity.workers)
-        per_worker = live = 2 if m > 1 and (observed + 2 * chain) * held / blocks <= room else 1
-    block_bytes = -(-(observed + per_worker * chain) // blocks)
-    resident = max(room, 0) // block_bytes
-    scratch = max(held - resident, 0) * block_bytes
+        per_worker = live = 2 if m > 1 and (observed + 2 * chain) * largest[held] <= room else 1
+    needs = np.ceil((observed + per_worker * chain) * largest).astype(np.int64)
+    resident = int(np.count_nonzero(needs[1:] <= room))
+    if resident == blocks:
+        # Threads divide this number among them, and must not lose a block to rounding.
+        resident = room * blocks // int(needs[-1])
+    in_memory = int(needs[min(held, resident)])
+    scratch = int(needs[max(held - resident, 0)])
     if scratch > capacity.scratch_bytes:
         raise InputError(
             f"Each worker needs {readable(scratch)} of scratch disk for this table but has "
@@ -108,9 +124,7 @@ def estimate(
         size * (m if column.missing else 1) for column, size in zip(columns, sizes, strict=True)
     )
     store = completed + rows * sum(sizes) + 8 * m * gaps
-    return Footprint(
-        placement, live, blocks, overhead + min(held, resident) * block_bytes, scratch, store, resident, small
-    )
+    return Footprint(placement, live, blocks, overhead + in_memory, scratch, store, resident, small)
 
 
 def _whole_is_faster(m: int, blocks: int, capacity: Capacity) -> bool:

@@ -13,6 +13,7 @@ from micefleet.methods import method_named
 from micefleet.methods.analysis import ANALYSIS_METHODS
 from micefleet.notes import Note
 from micefleet.planning.choices import bind_fit_where, choose_method, named_method
+from micefleet.planning.dealing import deal_groups
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.groups.finding import find_grouping
@@ -51,11 +52,12 @@ def make_plan(
     findings = (
         survey.conclude(rows.total(partial(_with_hidden, ruled.hidden, survey.sums))) if survey.needed else {}
     )
-    plan = planner.plan(findings, rows.geometry.blocks, moves)
+    dealing = deal_groups(grouping, rows) if grouping else None
+    plan = planner.plan(findings, len(dealing.sizes) if dealing else rows.geometry.blocks, moves)
     plan = replace(
         add_shapes(_with_views_kept(plan), settings, sample), schema=plan.schema, hidden=plan.hidden
     )
-    return replace(plan, grouping=grouping)
+    return replace(plan, grouping=grouping, dealing=dealing)
 
 
 def _with_views_kept(plan: Plan) -> Plan:

@@ -33,7 +33,7 @@ def gather(run: StoredRun) -> Evidence:
     fewest = min((plan.margins[name].observed for name in plan.steps), default=geometry.rows)
     row_bytes = plan.design.row_bytes + 24 * len(plan.rules)
     share = min(CHECKED_ROWS / fewest, _SAMPLE_BYTES / row_bytes / geometry.rows, 1)
-    numbers = range(math.ceil(share * geometry.blocks))
+    numbers = range(math.ceil(share * plan.blocks))
     cells = ObservedCells(run.store, plan.table, geometry)
     parts = cells.load(plan, numbers, [space] * len(numbers), lambda: None)
 

@@ -60,7 +60,7 @@ class Groups:
         times = values[grouping.time] if grouping.time else None
         if times is not None and times.dtype.kind != "f":
             times = np.where(times < 0, np.nan, times)
-        order = np.lexsort((identities, *([] if times is None else [times]), *keys[::-1]))
+        order = _ordered(np.argsort(identities, kind="stable"), keys if times is None else [*keys, times])
         begins, starts = np.zeros(len(order) + 1, bool), []
         begins[[0, -1]] = True
         for each in keys:
@@ -73,3 +73,14 @@ class Groups:
         sizes, members = np.diff(self.starts[level]), np.empty(len(self.order), np.int32)
         members[self.order] = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
         return members
+
+
+def _ordered(order: np.ndarray, keys: list[np.ndarray]) -> np.ndarray:
+    """By the first key, then the next, with NaN last and ties as in `order`.
+
+    NumPy's stable sorts are several times slower than the others, so ranks are sorted with their places.
+    """
+    for key in reversed(keys):
+        ranks = np.unique(np.fmin(key, np.inf), return_inverse=True)[1]
+        order = order.take(np.sort(ranks.take(order) << 32 | np.arange(len(order))).astype(np.uint32))
+    return order

@@ -11,6 +11,7 @@ from micefleet.design.expressions import Expression
 from micefleet.design.fields import Design
 from micefleet.methods import Target, method_named
 from micefleet.notes import Note
+from micefleet.sampler.dealing import Dealing
 from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Margin, Schema
 
@@ -193,6 +194,8 @@ class Plan:
     views: dict[str, Expression] = field(default_factory=dict)
     #: How the rows belong together, unless they are independent.
     grouping: Grouping | None = None
+    #: With a `grouping`, which block holds each group. Otherwise rows are dealt as the stripes are stored.
+    dealing: Dealing | None = None
 
     @cached_property
     def moves(self) -> dict[str, Move]:

@@ -75,21 +75,26 @@ class Checkpoint:
         return saved if "format" in saved else migration.checkpoint(saved)
 
     def write_cells(self, blocks: Sequence[Block]) -> list[Part]:
-        size = sum(cells.nbytes for cells in blocks[0].imputed.values())
+        size = max(sum(cells.nbytes for cells in block.imputed.values()) for block in blocks)
         limit = max(_PART_BYTES, self.geometry.stripes << 17)
         count = max(1, limit // max(size, 1))
         return [self._write_part(blocks[first : first + count]) for first in range(0, len(blocks), count)]
 
     def _cuts(self, block: Block) -> np.ndarray:
         """Shape (incomplete columns, stripes + 1): where each stripe begins among a column's gaps."""
-        rounds = (np.arange(self.geometry.stripes + 1) * self.geometry.rounds).astype(np.int32)
+        firsts = np.arange(self.geometry.stripes + 1) * self.geometry.stripe_rows
+        # A block's rows are in order of stripe, which is all the order that this search needs.
+        starts = block.observed.identities.searchsorted(firsts).astype(np.int32)
         return np.array(
-            [rows.searchsorted(rounds) for rows in block.observed.gaps.values()], np.intp
-        ).reshape(-1, len(rounds))
+            [rows.searchsorted(starts) for rows in block.observed.gaps.values()], np.intp
+        ).reshape(-1, len(starts))
 
     def _write_part(self, blocks: Sequence[Block]) -> Part:
         part = blocks[0].observed.number, blocks[-1].observed.number + 1
-        cuts = [self._cuts(block) for block in blocks]
+        cuts = []
+        for block in blocks:
+            cuts.append(self._cuts(block))
+            block.rest()
         # In words of 8 bytes: the cells, and one for the seal.
         sizes = np.array([np.diff(cut).sum(axis=0) + 1 for cut in cuts]).T.ravel()
         offsets = np.concatenate([[0], sizes.cumsum()]) + len(sizes) + 1

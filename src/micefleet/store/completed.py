@@ -11,6 +11,7 @@ import numpy as np
 from micefleet.errors import DamageError
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
+from micefleet.sampler.dealing import Dealing
 from micefleet.schema import Column, Margin, Schema, Stripe
 from micefleet.store.arrays import TEXT, Array
 from micefleet.store.checkpoints import Checkpoint, Part
@@ -44,6 +45,8 @@ class CompletedTables:
     #: The columns whose rules can leave gaps.
     gappy: frozenset[str]
     has_carried: bool
+    #: Of the chains that are written, if their blocks hold whole groups.
+    dealing: Dealing | None = None
 
     @property
     def stripe_count(self) -> int:
@@ -97,27 +100,26 @@ class CompletedTables:
         Returns the most gaps that any of the chains leaves in each column.
         """
         observed = ObservedCells(self.store, self.schema, self.geometry)
-        pieces, order, places = observed.stripe(number)
-        real, columns, counts = order < len(places), [], []
+        dealt = observed.stripe(number, self.dealing)
+        places, columns, counts = dealt.places, [], []
         for place, column in enumerate(self.schema.modelled):
             imputed, array = column.name in self.masks, self.arrays[column.name]
             if not imputed and not shared:
                 continue
-            values, gaps = observed.column(pieces, place)
+            values, gaps = observed.column(dealt.pieces, place)
             room, cells = array.buffer()
             cells[: len(places)] = _as_held(values.take(places))
             if imputed:
-                gaps = gaps & real
-                rows = order.take(np.flatnonzero(gaps))
+                rows, by_block = dealt.find(gaps)
                 columns.append((column, room, cells, rows))
-                counts.append([np.count_nonzero(block) for block in gaps])
+                counts.append(by_block)
                 if shared:
                     mask_room, mask = self.masks[column.name].buffer()
                     mask[rows] = True
                     self.masks[column.name].write_buffer(self.store, mask_room, number)
             else:
                 array.write_buffer(self.store, room, number)
-        del pieces
+        del dealt
         if shared and self.has_carried:
             self._write_carried(number)
         left = dict.fromkeys(self.gappy, 0)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -143,7 +143,9 @@ def plan_from_cells(
     rows = ObservedCells(store, spec.schema, spec.geometry).rows(mapper)
     pins = dict.fromkeys((*spec.settings.pin, *(fit.found if fit else ())))
     settings = spec.settings.model_copy(update={"pin": tuple(pins)})
-    return make_plan(spec.schema, margins, settings, rows, every_column=bool(fit), moves=bool(fit))
+    plan = make_plan(spec.schema, margins, settings, rows, every_column=bool(fit), moves=bool(fit))
+    # The fit's checkpoints can be read only into the blocks that wrote them.
+    return replace(plan, blocks=fit.blocks, dealing=fit.dealing) if fit else plan
 
 
 def _find_json(store: Location, key: str, migrate: Callable[[Any], Any]) -> Any:

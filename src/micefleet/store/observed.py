@@ -5,24 +5,30 @@ and a writer reads a stripe as one file: the store is the exchange, and any task
 
 In a large table, the rows of a piece that have like gaps stand together. A sweep reads one column's gaps
 at a time, and memory delivers runs of rows several times faster than scattered ones.
+
+Groups are found only after the stripes are saved. The blocks of a grouped run therefore take their rows
+from every piece, by the plan's `Dealing`.
 """
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from micefleet.design.fields import IDENTITIES
 from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.planning.rows import ObservedRows
 from micefleet.sampler.block import Memory, Observed, Space
+from micefleet.sampler.dealing import Dealing
 from micefleet.sampler.groups import key_of
-from micefleet.sampler.identities import with_keys
+from micefleet.sampler.identities import group_keys
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column, Schema, Stripe
 from micefleet.store.sealed import damaged, fetch, overlapped, seal, unseal
@@ -33,6 +39,8 @@ _LOADING_BYTES = 48 << 20
 _GROUPED_ROUNDS = 512
 # Past so many columns, hardly two rows of a piece are still alike.
 _GROUPING_COLUMNS = 30
+#: By name, what each of some blocks takes from one stripe.
+_Shares = Mapping[str, np.ndarray | list[np.ndarray]]
 
 
 def stripe_key(stripe: int) -> str:
@@ -56,6 +64,27 @@ def _grouping(gaps: Sequence[np.ndarray], order: np.ndarray, rows: int) -> np.nd
         keys += keys + odd
     dealt = np.where(order < rows, keys.take(order, mode="clip"), 1 << _GROUPING_COLUMNS)
     return np.sort(dealt.astype(np.int64) << 32 | np.arange(order.shape[1])).astype(np.uint32)
+
+
+class DealtStripe(NamedTuple):
+    pieces: np.ndarray
+    #: Where each row stands among the pieces' values.
+    places: np.ndarray
+    #: The rows as a chain holds them, block after block. Any past the table's end are padding.
+    rows: np.ndarray
+    #: Where each block begins among `rows`, and then the end.
+    ends: np.ndarray
+    #: The `places` of `rows`, unless the pieces are in that order.
+    cells: np.ndarray | None
+
+    def find(self, gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of a column's gaps as a checkpoint has them, and how many each block has."""
+        found = np.flatnonzero(gaps if self.cells is None else gaps.take(self.cells))
+        rows = self.rows.take(found)
+        if len(self.rows) > len(self.places):
+            real = rows < len(self.places)
+            found, rows = found[real], rows[real]
+        return rows, np.diff(found.searchsorted(self.ends))
 
 
 @dataclass(frozen=True)
@@ -120,24 +149,49 @@ class ObservedCells:
         order = self.geometry.stripe_order(number, blocks)
         return np.take_along_axis(order, pieces["grouping"], axis=1) if self._grouped else order
 
-    def stripe(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Every block's piece, the row behind each dealt value, and where each row stands among those."""
+    def _whole(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every piece, the row behind each stored value, and where each row stands among those."""
         pieces = self.pieces(number, blocks := range(self.geometry.blocks))
-        order = self._order(pieces, number, blocks)
+        order = self._order(pieces, number, blocks).ravel()
         places = np.empty(order.size, np.intp)
-        places[order.ravel()] = np.arange(order.size)
+        places[order] = np.arange(order.size)
         start, stop = self.geometry.span(number)
         return pieces, order, places[: stop - start]
 
+    def _working(self, pieces: np.ndarray, place: int) -> np.ndarray:
+        return self.schema.modelled[place].to_working(*self.column(pieces, place))
+
+    def _keys(
+        self, number: int, ids: Sequence[str], pieces: np.ndarray, places: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """In input order."""
+        working = {
+            column.name: self._working(pieces, place).take(places)
+            for place, column in enumerate(self.schema.modelled)
+            if column.name in ids
+        }
+        unread = [name for name in ids if name not in working]
+        carried = read_carried(self.store, number, unread) if unread else None
+        return {key_of(name): group_keys(self.schema[name], working, carried) for name in ids}
+
+    def stripe(self, number: int, dealing: Dealing | None) -> DealtStripe:
+        (pieces, rows, places), geometry = self._whole(number), self.geometry
+        if dealing is None:
+            ends = np.arange(geometry.blocks + 1) * geometry.rounds
+            return DealtStripe(pieces, places, rows, ends, None)
+        blocks = range(len(dealing.sizes))
+        keys = self._keys(number, dealing.ids if len(blocks) > 1 else (), pieces, places)
+        rows, ends = dealing.deal(keys, geometry.span(number)[0], len(places), blocks)
+        return DealtStripe(pieces, places, rows, ends, places.take(rows))
+
     def working(self, number: int, ids: Sequence[str] = ()) -> dict[str, np.ndarray]:
         """A stripe's working values in input order, with the keys of these columns of `ids`."""
-        pieces, _, places = self.stripe(number)
+        pieces, _, places = self._whole(number)
         working = {
-            column.name: column.to_working(*self.column(pieces, place)).take(places)
+            column.name: self._working(pieces, place).take(places)
             for place, column in enumerate(self.schema.modelled)
         }
-        carried = not all(self.schema[name].modelled for name in ids)
-        return with_keys(self.schema, ids, working, read_carried(self.store, number) if carried else None)
+        return working | self._keys(number, ids, pieces, places)
 
     def rows(self, mapper: Mapper) -> ObservedRows:
         return ObservedRows(self.geometry, partial(range, self.geometry.stripes), self.working, mapper)
@@ -147,11 +201,12 @@ class ObservedCells:
     ) -> list[Observed]:
         """`check` is called between reads, and may raise to stop the work."""
         held = sum(isinstance(space, Memory) for space in spaces)
-        # Every stripe touches every block, so those bound for disk are filled a few at a time.
+        # Every stripe touches every block, so those bound for disk are filled a few at a time. Groups can
+        # be found only by reading whole stripes, so their blocks are all filled in one pass.
         few = max(
             1, _LOADING_BYTES * self.geometry.blocks // (self.geometry.rows * 8 * (1 + len(plan.rules)))
         )
-        ends = sorted({0, *range(held, len(blocks), few), len(blocks)})
+        ends = sorted({0, *(() if plan.dealing else range(held, len(blocks), few)), len(blocks)})
         return [
             observed
             for first, stop in pairwise(ends)
@@ -161,40 +216,59 @@ class ObservedCells:
     def _load(
         self, plan: Plan, blocks: range, spaces: Sequence[Space], check: Callable[[], None]
     ) -> list[Observed]:
-        geometry, columns = self.geometry, self.schema.modelled
-        padded = geometry.rounds * geometry.stripes
+        geometry, dealing = self.geometry, plan.dealing
+        keyed = plan.grouping.keyed if plan.grouping else ()
+        dtypes = {each.name: each.dtype if each.categorical else "float64" for each in self.schema.modelled}
+        dtypes |= dict.fromkeys(map(key_of, keyed), "float64") | {IDENTITIES: "int64"}
+        if dealing:
+            sizes = dealing.sizes[blocks.start : blocks.stop].tolist()
+            read, size = partial(self._groups_in, dealing, keyed, blocks), self.stripe_bytes
+        else:
+            sizes = [geometry.rounds * geometry.stripes] * len(blocks)
+            read, size = partial(self._rounds_in, blocks), len(blocks) * self._piece.itemsize
         arrays = [
-            [space.zeros(padded, column.dtype if column.categorical else np.float64) for column in columns]
-            for space in spaces
+            {name: space.zeros(rows, dtype) for name, dtype in dtypes.items()}
+            for space, rows in zip(spaces, sizes, strict=True)
         ]
-        identities = [space.zeros(padded, np.int64) for space in spaces]
-        read, size = partial(self.pieces, blocks=blocks), len(blocks) * self._piece.itemsize
-        for number, pieces in enumerate(overlapped(self.store, read, range(geometry.stripes), size)):
+        filled = [0] * len(blocks)
+        for shares in overlapped(self.store, read, range(geometry.stripes), size):
             check()
-            rounds = slice(number * geometry.rounds, (number + 1) * geometry.rounds)
-            for rows, order in zip(identities, self._order(pieces, number, blocks), strict=True):
-                rows[rounds] = order + number * geometry.stripe_rows
-            for place, column in enumerate(columns):
-                plain = column.categorical or column.dtype == "float64"
-                values = (
-                    pieces[f"values {place}"] if plain else column.to_working(*self.column(pieces, place))
-                )
-                for own, piece in zip(arrays, values, strict=True):
-                    own[place][rounds] = piece
-        loaded, keys = [], {}
-        if plan.grouping:
-            stripes = [self.working(number, plan.grouping.keyed) for number in range(geometry.stripes)]
-            keys = {
-                key: np.concatenate([each[key] for each in stripes])
-                for key in map(key_of, plan.grouping.keyed)
-            }
-        for block, rows, own, space in zip(blocks, identities, arrays, spaces, strict=True):
-            count = np.count_nonzero(rows < geometry.rows)
-            by_name = {column.name: array[:count] for column, array in zip(columns, own, strict=True)}
-            by_name |= {key: each[rows[:count]] for key, each in keys.items()}
-            loaded.append(Observed.of(plan, block, rows[:count], by_name, space))
+            for at, (own, space) in enumerate(zip(arrays, spaces, strict=True)):
+                rows = slice(filled[at], filled[at] + len(shares[IDENTITIES][at]))
+                for name, array in own.items():
+                    array[rows] = shares[name][at]
+                filled[at] = rows.stop
+                if dealing:
+                    space.rest()
+        loaded = []
+        for block, own, space in zip(blocks, arrays, spaces, strict=True):
+            check()
+            count = np.count_nonzero(own[IDENTITIES] < geometry.rows)
+            values = {name: array[:count] for name, array in own.items()}
+            loaded.append(Observed.of(plan, block, values.pop(IDENTITIES), values, space))
             space.rest()
         return loaded
+
+    def _held(self, pieces: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """Each column as a block holds it."""
+        for place, column in enumerate(self.schema.modelled):
+            plain = column.categorical or column.dtype == "float64"
+            yield column.name, pieces[f"values {place}"] if plain else self._working(pieces, place)
+
+    def _rounds_in(self, blocks: range, number: int) -> _Shares:
+        """In the last stripe, a share may end with rows that are past the table's end."""
+        pieces = self.pieces(number, blocks)
+        rows = self._order(pieces, number, blocks) + self.geometry.span(number)[0]
+        return dict(self._held(pieces)) | {IDENTITIES: rows}
+
+    def _groups_in(self, dealing: Dealing, keyed: Sequence[str], blocks: range, number: int) -> _Shares:
+        (pieces, _, places), start = self._whole(number), self.geometry.span(number)[0]
+        keys = self._keys(number, list(dict.fromkeys((*dealing.ids, *keyed))), pieces, places)
+        rows, ends = dealing.deal(keys, start, len(places), blocks)
+        cells, spans = places.take(rows), [slice(*each) for each in pairwise(ends.tolist())]
+        columns = {name: values.take(cells) for name, values in self._held(pieces)}
+        columns |= {name: values.take(rows) for name, values in keys.items()} | {IDENTITIES: rows + start}
+        return {name: [values[span] for span in spans] for name, values in columns.items()}
 
 
 def carried_bytes(table: pa.Table) -> bytes:
@@ -203,9 +277,9 @@ def carried_bytes(table: pa.Table) -> bytes:
     return sink.getvalue()
 
 
-def read_carried(store: Location, stripe: int) -> pa.Table:
+def read_carried(store: Location, stripe: int, names: Sequence[str] | None = None) -> pa.Table:
     content = pa.BufferReader(pa.py_buffer(fetch(store, carried_key(stripe))))
     try:
-        return pq.ParquetFile(content, page_checksum_verification=True).read()
+        return pq.ParquetFile(content, page_checksum_verification=True).read(names)
     except (OSError, pa.ArrowException):
         raise damaged(store, carried_key(stripe), "is not whole") from None

@@ -11,6 +11,7 @@ from micefleet.methods import Record, Target
 from micefleet.methods.response import Response
 from micefleet.notes import Note
 from micefleet.sampler import plan
+from micefleet.sampler.dealing import Dealing
 from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Margin, Schema
 
@@ -18,6 +19,7 @@ from micefleet.schema import Column, Margin, Schema
 _PARTS: dict[str, Any] = {
     "plan": plan.Plan,
     "grouping": Grouping,
+    "dealing": Dealing,
     "rule": plan.Rule,
     "step": plan.Step,
     "move": plan.Move,
