@@ -177,6 +177,7 @@ def _describe(
     models: Models, schema: Schema, margins: Mapping[str, Margin], broken: Mapping[str, int]
 ) -> dict[str, Any]:
     methods = {each["column"]: str(each["method"] or "derive") for each in models.plan.describe()}
+    methods |= dict.fromkeys(models.plan.grouping.unfilled if models.plan.grouping else (), "")
     columns, unseen = [], {}
     for column in schema.columns:
         name, notes = column.name, []

@@ -5,6 +5,7 @@ import platform
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,12 +30,16 @@ _RECEIPTS = "state/written"
 
 
 def completed_tables(store: Location, spec: RunSpec, prepared: Prepared, m: int) -> CompletedTables:
-    ruled = (name for name, given in spec.settings.columns.items() if given.derive or given.only_where)
-    gappy = frozenset(name for name in ruled if prepared.margins[name].missing)
+    ruled = [name for name, given in spec.settings.columns.items() if given.derive or given.only_where]
+    grouping, schema = prepared.plan.grouping if prepared.stores_plan else None, spec.schema
+    ids = [name for name in (grouping.unfilled if grouping else ()) if name in prepared.margins]
+    gappy = frozenset(name for name in (*ruled, *ids) if prepared.margins[name].missing)
+    if ids := [name for name in ids if name in gappy]:
+        schema = replace(schema, original={**schema.original, "gappy": [*schema.original["gappy"], *ids]})
     # New rows are filled a stripe at a time, and a store with no plan has no groups.
     dealing = prepared.plan.dealing if prepared.stores_plan and not spec.models else None
     return CompletedTables(
-        store, spec.schema, spec.geometry, prepared.margins, m, gappy, prepared.has_carried, dealing
+        store, schema, spec.geometry, prepared.margins, m, gappy, prepared.has_carried, dealing
     )
 
 

@@ -28,7 +28,8 @@ def ignores(plan: Plan, outcome: str, term: Term) -> bool:
 def _reads(plan: Plan, step: Step, name: str) -> bool:
     # A column that follows the target, or that never varies, has nothing to tell it.
     needless = name in step.downstream or name not in plan.margins or len(plan.margins[name].support) == 1
-    return needless or any(name in field.sources for field in plan.design.fields_in(step.slots))
+    grouped = bool(plan.grouping and name in plan.grouping.keyed)
+    return needless or grouped or any(name in field.sources for field in plan.design.fields_in(step.slots))
 
 
 def _models(plan: Plan, step: Step, term: Term) -> bool:

@@ -1,6 +1,6 @@
 """How columns and terms become design fields."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -30,8 +30,16 @@ def expected_design(schema: Schema) -> tuple[int, int]:
 
 
 class Encoder:
-    def __init__(self, schema: Schema, margins: Mapping[str, Margin], rules: Mapping[str, Rule]) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        margins: Mapping[str, Margin],
+        rules: Mapping[str, Rule],
+        ids: Collection[str] = (),
+    ) -> None:
+        """The `ids` of groups predict through the groups' effects alone."""
         self.schema, self.margins, self.rules = schema, margins, rules
+        self.predicting = [column.name for column in schema.modelled if column.name not in ids]
 
     def column(self, name: str) -> Field | None:
         """The field through which a column predicts others. Nominal ones with many levels have none."""

@@ -17,6 +17,7 @@ from micefleet.planning.dealing import deal_groups
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.groups.finding import find_grouping
+from micefleet.planning.groups.roles import with_rules
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.relations.adoption import Ruled, adopt_rules
 from micefleet.planning.rows import ObservedRows, StripeSum
@@ -27,6 +28,7 @@ from micefleet.planning.survey import Findings, Survey
 from micefleet.planning.systems import Systems, keep_signs
 from micefleet.planning.views import View, Views
 from micefleet.sampler.block import hidden_values
+from micefleet.sampler.groups import Grouping
 from micefleet.sampler.plan import Plan, Rule, SlowPair, Step
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings
@@ -46,8 +48,11 @@ def make_plan(
     """
     sample = cache(partial(rows.sample, schema))
     grouping = find_grouping(schema, margins, settings, rows, sample)
-    ruled = adopt_rules(schema, margins, settings, rows, sample, every_column)
-    planner = _Planner(ruled, settings, every_column)
+    ruled = adopt_rules(
+        schema, margins, settings, rows, sample, every_column, grouping.unfilled if grouping else ()
+    )
+    grouping = grouping and with_rules(grouping, ruled)
+    planner = _Planner(ruled, settings, every_column, grouping)
     survey = planner.survey()
     findings = (
         survey.conclude(rows.total(partial(_with_hidden, ruled.hidden, survey.sums))) if survey.needed else {}
@@ -74,13 +79,16 @@ def _with_hidden(
 
 
 class _Planner:
-    def __init__(self, ruled: Ruled, settings: Settings, every_column: bool) -> None:
+    def __init__(
+        self, ruled: Ruled, settings: Settings, every_column: bool, grouping: Grouping | None
+    ) -> None:
+        self.ids, unfilled = (grouping.keyed, grouping.unfilled) if grouping else ((), ())
         self.ruled, self.settings, self.every_column = ruled, settings, every_column
         self.systems, self.fit_where = Systems(ruled), bind_fit_where(ruled.schema, settings)
         self.systems.keep_signs(settings)
         margins = ruled.margins
         self.encoder, self.dependencies = (
-            Encoder(ruled.schema, margins, ruled.rules),
+            Encoder(ruled.schema, margins, ruled.rules, self.ids),
             Dependencies(ruled.rules),
         )
         self.margins = ruled.margins = {
@@ -93,6 +101,7 @@ class _Planner:
             name
             for name in self.notes
             if (every_column or margins[name].missing)
+            and name not in unfilled
             and (not ruled.rules[name].derive or ruled.rules[name].partial)
         ]
         for name in list(self.targets):
@@ -144,7 +153,8 @@ class _Planner:
         fences = {
             column.name: limits
             for column in ruled.schema.modelled
-            if not column.categorical and (limits := fence(self.margins[column.name]))
+            if not (column.categorical or column.name in self.ids)
+            and (limits := fence(self.margins[column.name]))
         }
         for name, (low, high) in fences.items():
             text = f"rows outside {low:.3g} to {high:.3g} are not fitted on"

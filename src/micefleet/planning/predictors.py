@@ -34,9 +34,9 @@ class Predictors:
         self.fields: list[Field] = []
         self._numbers: dict[object, int] = {}
         self._own = {
-            column.name: self._add(column.name, field)
-            for column in self._schema.modelled
-            if column.name not in hidden and (field := encoder.column(column.name))
+            name: self._add(name, field)
+            for name in encoder.predicting
+            if name not in hidden and (field := encoder.column(name))
         }
         #: By target, then by category with many levels.
         self._level_means: dict[str, dict[str, int]] = {}
@@ -127,7 +127,7 @@ class Predictors:
     def readable(self, name: str) -> list[str]:
         """The columns that a model may read, unless its terms are named."""
         barred, chosen = self._barred(name), set(self._selected.get(name, self._own))
-        names = (column.name for column in self._schema.modelled)
+        names = self._encoder.predicting
         return [
             other for other in names if other not in barred and (other in chosen or other not in self._own)
         ]

@@ -37,13 +37,17 @@ class Sample(NamedTuple):
         return cls(np.concatenate([part.places for part in parts]), values)
 
 
-def sample_stripe(schema: Schema, values: Values, start: int) -> list[Sample]:
-    """A stripe's part of the sample, in a list, which sums can join. It depends on row numbers alone."""
+def sample_size(schema: Schema) -> int:
     fewest = min((schema.rows - column.missing for column in schema.modelled), default=1)
     size = np.clip(
         _SAMPLE_OBSERVED * schema.rows // max(fewest, 1), _SAMPLE_ROWS, _MOST_GROWTH * _SAMPLE_ROWS
     )
-    size = min(size, max(_SAMPLE_CELLS // max(len(values), 1), _FEWEST_ROWS), schema.rows)
+    return int(min(size, max(_SAMPLE_CELLS // max(len(schema.modelled), 1), _FEWEST_ROWS), schema.rows))
+
+
+def sample_stripe(schema: Schema, values: Values, start: int) -> list[Sample]:
+    """A stripe's part of the sample, in a list, which sums can join. It depends on row numbers alone."""
+    size = sample_size(schema)
     # One row from each of `size` equal runs, at a place that no period in the data lines up with.
     ends = np.arange(size + 1) * schema.rows // size
     places = ends[:-1] + (np.arange(size) ** 2 * 0.6180339887498949 % 1 * np.diff(ends)).astype(np.int64)

@@ -48,14 +48,14 @@ class Survey:
         cls, encoder: Encoder, targets: list[str], most: int | None, fit_where: Expression | None
     ) -> "Survey":
         schema, margins = encoder.schema, encoder.margins
-        fields = {column.name: encoder.column(column.name) for column in schema.modelled}
+        fields = {name: encoder.column(name) for name in encoder.predicting}
         candidates = {name: field for name, field in fields.items() if field and field.names}
         if most is None and sum(len(field.names) for field in candidates.values()) <= WIDE_DESIGN:
             candidates = {}
         fewest = min((margins[name].observed for name in targets), default=0)
         stride = max(1, min(schema.rows // _SELECTION_ROWS, fewest // _SELECTION_OBSERVED))
         factors = {name: len(schema[name].levels) for name, field in fields.items() if field is None}
-        measures = {name: _measure(encoder, name) for name in targets if factors and name not in factors}
+        measures = {name: _measure(encoder, name) for name in targets if factors and fields.get(name)}
         if sum(factors.values()) * FOLDS * sum(len(field.names) for field in measures.values()) > _MOST_MEANS:
             name = max(factors, key=factors.__getitem__)
             raise InputError(

@@ -69,7 +69,7 @@ class StoredRun:
 
     def complete(self, imputation: int) -> "pd.DataFrame":
         read = partial(self.tables.stripe, self.chain_number(imputation))
-        return to_pandas(self.spec.schema, list(ThreadWorkers().map(read, range(self.tables.stripe_count))))
+        return to_pandas(self.tables.schema, list(ThreadWorkers().map(read, range(self.tables.stripe_count))))
 
     def ignored_terms(self, outcome: str, terms: list[Term]) -> list[str]:
         return [term.label for term in terms if ignores(self.plan, outcome, term)]

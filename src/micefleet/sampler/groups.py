@@ -20,10 +20,19 @@ class Grouping:
     crossed: str | None = None
     #: The columns that never vary within a group, each with the place in `ids` of the outermost such.
     constant: dict[str, int] = field(default_factory=dict)
+    #: The columns of ids whose gaps are imputed all the same. Their keys are those of the observed cells.
+    imputed: tuple[str, ...] = ()
+    #: Of the ids and the time, those that were not declared.
+    found: tuple[str, ...] = ()
 
     @property
     def keyed(self) -> tuple[str, ...]:
         return (*self.ids, self.crossed) if self.crossed else self.ids
+
+    @property
+    def unfilled(self) -> tuple[str, ...]:
+        """The columns of ids whose gaps stay."""
+        return tuple(name for name in self.keyed if name not in self.imputed)
 
 
 def key_of(name: str) -> str:

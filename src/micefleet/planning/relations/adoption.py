@@ -64,6 +64,7 @@ def adopt_rules(
     rows: ObservedRows,
     sample: Callable[[], Sample],
     every_column: bool,
+    ids: Sequence[str] = (),
 ) -> Ruled:
     fit_where = bind_fit_where(schema, settings)
 
@@ -77,7 +78,7 @@ def adopt_rules(
     searching, pinned = "rules" in settings.discover, read_labels(settings.pin, schema, "pin")
     if not (searching or pinned) or len(schema.modelled) < 2:
         return ruled
-    discovery = Discovery(specimen(), settings, ruled.rules)
+    discovery = Discovery(specimen(), settings, ruled.rules, ids)
     with np.errstate(all="ignore"):
         discovery.pin()
         if searching and specimen().rows:

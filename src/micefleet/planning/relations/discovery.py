@@ -1,6 +1,6 @@
 """Which rules to try on all rows: those that are pinned, then those that the sample keeps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +25,11 @@ _BLURRED_SUM, _BLURRED = 0.1, 0.03
 class Discovery:
     """Each rule is taken unless the user's settings or an earlier rule stand in its way."""
 
-    def __init__(self, specimen: Specimen, settings: Settings, declared: Mapping[str, Rule]) -> None:
+    def __init__(
+        self, specimen: Specimen, settings: Settings, declared: Mapping[str, Rule], ids: Collection[str]
+    ) -> None:
+        """The `ids` of groups take part in no rule."""
+        self._ids = ids
         self._specimen, self._schema, self._settings = specimen, specimen.schema, settings
         self._ignored = [set(each.columns) for each in read_labels(settings.ignore, self._schema, "ignore")]
         self._sources = {name: set(rule.sources) for name, rule in declared.items() if rule.sources}
@@ -59,6 +63,7 @@ class Discovery:
             if len(specimen.margins[column.name].support) > 1
             and not (column.origin or self._declared[column.name].gate)
             and column.name
+            and column.name not in self._ids
             and "`" not in column.name
         ]
         windows = [
@@ -140,7 +145,7 @@ class Discovery:
         columns = set(relation.columns)
         if columns in self._ignored or any(self._declared[name].gate for name in columns):
             return False
-        if any(columns == set(each.columns) for each in self.taken):
+        if any(columns == set(each.columns) for each in self.taken) or not columns.isdisjoint(self._ids):
             return False
         if relation.kind == "order":
             return not any(self._settings.column(name).delta for name in columns)
