@@ -53,11 +53,18 @@ def diagnose(evidence: Evidence) -> Diagnostics:
             *misfit.signs(name),
         )
         signs += [(name, sign) for sign in found]
-    findings = [Finding(name, sign.code, f"Column {name!r}: {sign}.", sign.values) for name, sign in signs]
+    findings = [_finding(evidence, name, sign) for name, sign in signs]
     if verdict.converged is None:
         message = "The run has too few sweeps to show that it converged; leave sweeps at 'auto'."
         findings.insert(0, Finding(None, "too_few_sweeps", message))
     return Diagnostics(bool(verdict.converged), verdict.reason, findings)
+
+
+def _finding(evidence: Evidence, step: str, sign: Note) -> Finding:
+    """A share, a distance or a hidden category is reported under the first column that it fills."""
+    column = evidence.plan.filled_by(step)[0]
+    through = f", drawn as {step!r}" * (step != column)
+    return Finding(column, sign.code, f"Column {column!r}{through}: {sign}.", sign.values)
 
 
 def _unsettled(evidence: Evidence, failure: dict[str, Any]) -> Note:

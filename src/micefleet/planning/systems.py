@@ -19,7 +19,7 @@ _PROBES = np.array([0.7, 0.9])
 
 class Systems:
     def __init__(self, ruled: Ruled) -> None:
-        self._ruled, dependencies = ruled, Dependencies(ruled.rules)
+        self._ruled, self._dependencies = ruled, Dependencies(ruled.rules)
         #: By equation, the columns that it can be solved for.
         self.unknowns: dict[str, list[str]] = {}
         for name, rule in ruled.rules.items():
@@ -31,7 +31,7 @@ class Systems:
         for members in map(set, filter(None, self.unknowns.values())):
             joined = members.union(*(group for group in groups if group & members))
             groups = [*(group for group in groups if not group & members), joined]
-        self.all = tuple(self._system(group, dependencies) for group in groups)
+        self.all = tuple(self._system(group) for group in groups)
 
     def _solvable(self, names: Iterable[str]) -> list[str]:
         found: list[str] = []
@@ -67,12 +67,18 @@ class Systems:
 
     def coarseness(self, name: str, equation: str) -> tuple[float, float]:
         """Sorts first the unknown whose steps move an equation most, then the one that varies least."""
-        slope = float(np.nan_to_num(np.abs(self.slopes[name][equation]).max()))
-        return -float(f"{slope * grid(self._ruled.schema[name]):.2g}"), slope * self._ruled.margins[name].sd
+        schema = self._ruled.schema
+        slopes = {each: float(np.nan_to_num(np.abs(own).max())) for each, own in self.slopes[name].items()}
+        # A rounded column between the two moves in steps, however fine the unknown is.
+        between = (
+            each for each in slopes if slopes[each] and equation in self._dependencies.downstream(each)
+        )
+        step = max([grid(schema[name]), *(grid(schema[each]) / slopes[each] for each in between)])
+        return -float(f"{slopes[equation] * step:.2g}"), slopes[equation] * self._ruled.margins[name].sd
 
-    def _system(self, group: set[str], dependencies: Dependencies) -> System:
+    def _system(self, group: set[str]) -> System:
         rules = self._ruled.rules
-        following = {other for name in group for other in dependencies.downstream(name)}
+        following = {other for name in group for other in self._dependencies.downstream(name)}
         derived = tuple(
             name for name in rules if name in following and (name not in group or rules[name].gate)
         )

@@ -65,7 +65,7 @@ class Drawing:
         self.method = method_named(self.draw.method)
         self.shift = 0.0 if self.method.applies_delta or self.target.column.categorical else self.target.delta
         column, lowest = self.target.column, self.target.margin.quantiles[:1]
-        free = self.method.extrapolates or self.shift
+        free = self.method.extrapolates or self.shift or self.step.guards
         #: Counts and unsigned integers have a lower bound without being told.
         self.floor = (
             -column.origin
@@ -208,16 +208,17 @@ class Drawing:
 
         So a guard that no value can meet does not cancel the others.
         """
-        sources = [(self._resampled, _RESAMPLED)]
+        # Each with its candidates for a cell, and the fewest faults that call for it.
+        sources = [(self._resampled, _RESAMPLED, 1)]
         if self.target.column.categorical:
-            sources.append((self._every_level, len(self._codes)))
+            sources.append((self._every_level, len(self._codes), 1))
         else:
-            sources.append((self._spread_over_bounds, _LAST_RESORTS))
+            sources.append((self._spread_over_bounds, _LAST_RESORTS, 1))
             if edges := len(self._leeways(rows[:1], values[:1])):
-                sources.append((self._near_edges, edges * len(_PAST_EDGE)))
+                sources.append((self._near_edges, edges * len(_PAST_EDGE), rules.BROKEN))
         fewest = np.full(len(rows), np.inf)
-        for number, (source, tries) in enumerate(sources, len(ROUNDS)):
-            for cells in batches(pending[fewest[pending] > 0], tries, self.block):
+        for number, (source, tries, needed) in enumerate(sources, len(ROUNDS)):
+            for cells in batches(pending[fewest[pending] >= needed], tries, self.block):
                 each, own = rows[cells].repeat(tries), repeated(noise, number, cells, tries)
                 candidates = source(each, own, tries)
                 faults, logs = self._judge(each, candidates)

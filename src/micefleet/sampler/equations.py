@@ -15,6 +15,8 @@ _MOST_STEPS = 40
 _SETTLED = 1e-11
 # A step may take a positive factor down to this share of itself, and so never across a pole at zero.
 _LEAST_KEPT = 0.25
+# In steps of its rounding: how far a rounded column's equation may be from the value that it keeps.
+_SLACK = 0.4999
 #: By column, the rows in which it may change.
 Freedom = Mapping[str, np.ndarray]
 
@@ -51,8 +53,7 @@ def reconcile(system: System, names: Sequence[str], current: Current, *, finely:
         exact = part[name]
         part[name] = np.where(left.pop(name), _rounded(name, part), exact)
         changed = part[name] != exact
-    if finely:
-        _add_decimals(system, part, free)
+    _mend(system, part, free, finely=finely)
     for name in names:
         current[name] = current[name].copy()
         current[name][chosen] = part[name]
@@ -72,7 +73,7 @@ def solve_lone_gaps(system: System, current: Current) -> list[str]:
             part[name] = np.where(free[name], plan.margins[name].quantile(0.5), np.nan)
             known = _solve(system, part, free, alone=True)
             part[name] = np.where(known, _rounded(name, part, alone=True), np.nan)
-            _add_decimals(system, part, {name: known}, alone=True)
+            _mend(system, part, {name: known}, alone=True, finely=True)
             current[name] = current[name].copy()
             current[name][chosen] = part[name]
             solved |= len(_equations(plan, system)) > 1 and bool(np.isfinite(part[name]).any())
@@ -111,8 +112,11 @@ def _contradicted(plan: Plan, equations: Sequence[str], current: Current) -> np.
     return np.any([np.zeros(current.size, bool), *each], axis=0)
 
 
-def _results(system: System, current: Current) -> np.ndarray:
-    """What each equation gives, unrounded, where it applies: shape (equations, rows)."""
+def _results(system: System, current: Current, held: Sequence[str] = ()) -> np.ndarray:
+    """What each equation gives, unrounded, where it applies: shape (equations, rows).
+
+    Later equations read the `held` columns as they stand.
+    """
     plan, trial, results = current.block.plan, Current(current.block, current.rows), []
     trial.update(current)
     for name in system.derived:
@@ -122,18 +126,20 @@ def _results(system: System, current: Current) -> np.ndarray:
                 rules.is_open(plan, name, trial),
             )
             results.append(result if applies is None else np.where(applies, result, np.nan))
-        if name != system.derived[-1]:
+        if name != system.derived[-1] and name not in held:
             rules.propagate(plan, [name], trial, rounded=False)
     # What was fetched on the way is worth keeping.
     current.update({name: values for name, values in trial.items() if name not in system.derived})
     return np.array(results)
 
 
-def _slopes(system: System, name: str, current: Current, results: np.ndarray) -> np.ndarray:
+def _slopes(
+    system: System, name: str, current: Current, results: np.ndarray, held: Sequence[str] = ()
+) -> np.ndarray:
     values, spread = current[name], _spread(current.block.plan, name)
     nudge = spread if system.linear else 1e-7 * np.abs(values) + 1e-9 * spread
     current[name] = values + nudge
-    moved = _results(system, current)
+    moved = _results(system, current, held)
     current[name] = values
     return (moved - results) / nudge
 
@@ -158,17 +164,31 @@ def _rounded(name: str, current: Current, alone: bool = False) -> np.ndarray:
     return rules.legalise(column, current[name].clip(*rules.on_grid(column, *_limits(name, current, alone))))
 
 
-def _add_decimals(system: System, current: Current, free: Freedom, alone: bool = False) -> None:
+def _mend(system: System, current: Current, free: Freedom, *, alone: bool = False, finely: bool) -> None:
+    """Solve again where rounding broke an equation: for more decimals, then around rounded derived columns."""
     plan = current.block.plan
-    fine = [name for name in free if plan.schema[name].dtype[0] == "f" and 0 < plan.schema[name].step < 1]
-    if fine:
-        rules.propagate(plan, system.derived, current)
-        broken = _contradicted(plan, _equations(plan, system), current)
-        _solve(system, current, {name: free[name] & broken for name in fine}, alone)
+    equations, floats = _equations(plan, system), [name for name in free if plan.schema[name].dtype[0] == "f"]
+    decimals = [name for name in floats if finely and 0 < plan.schema[name].step < 1]
+    unrounded = [name for name in floats if not plan.schema[name].step]
+    rounded = [name for name in equations if rules.grid(plan.schema[name]) and len(equations) > 1]
+    for names, held in (decimals, []), (decimals + unrounded if rounded else [], rounded):
+        if names:
+            trial = current.part(np.arange(current.size))
+            rules.propagate(plan, system.derived, trial)
+            broken = _contradicted(plan, equations, trial)
+            _solve(system, trial, {name: free[name] & broken for name in names}, alone, held)
+            current.update(
+                {name: np.where(free[name] & broken, trial[name], current[name]) for name in names}
+            )
 
 
-def _solve(system: System, current: Current, free: Freedom, alone: bool = False) -> np.ndarray:
-    """Gauss-Newton steps of the least weighted size. Returns the rows in which an equation had a say."""
+def _solve(
+    system: System, current: Current, free: Freedom, alone: bool = False, held: Sequence[str] = ()
+) -> np.ndarray:
+    """Gauss-Newton steps of the least weighted size. Returns the rows in which an equation had a say.
+
+    The `held` columns keep their values, observed or not, and their equations need only round to those.
+    """
     plan, known = current.block.plan, np.zeros(current.size, bool)
     if not (names := [name for name, rows in free.items() if rows.any()]):
         return known
@@ -176,21 +196,27 @@ def _solve(system: System, current: Current, free: Freedom, alone: bool = False)
     x, rows = np.array([current[name] for name in names]), np.flatnonzero(movable.any(axis=0))
     spreads = np.array([[_spread(plan, name)] for name in names])
     positive = np.array([[plan.rules[name].floor >= 0] for name in names])
+    equations = _equations(plan, system)
+    slack = np.array([[_SLACK * rules.grid(plan.schema[name]) * (name in held)] for name in equations])
     for _ in range(_MOST_STEPS):
         part, before = current.part(rows), x[:, rows]
         part.update(zip(names, before, strict=True))
-        results = _results(system, part)
-        errors = results - np.array([part.observed(name) for name in _equations(plan, system)])
+        results = _results(system, part, held)
+        errors = results - np.array(
+            [part[name] if name in held else part.observed(name) for name in equations]
+        )
+        if held:
+            errors = np.where(np.abs(errors) < slack, np.nan, errors)
         low, high = np.array([_limits(name, part, alone) for name in names]).transpose(1, 0, 2)
         if not system.linear:
             low = np.where(positive & (before > 0), np.maximum(low, _LEAST_KEPT * before), low)
-        jacobian = np.array([_slopes(system, name, part, results) for name in names])
+        jacobian = np.array([_slopes(system, name, part, results, held) for name in names])
         jacobian = np.where(np.isfinite(jacobian + errors) & movable[:, None, rows], jacobian, 0)
         known[rows] |= jacobian.any(axis=(0, 1))
         weights = np.nan_to_num(np.where(positive, np.abs(before) + 1e-6 * spreads, spreads))
         step = _least_step(jacobian, weights, np.nan_to_num(errors, posinf=0, neginf=0))
-        if (held := (before <= low) & (step < 0) | (before >= high) & (step > 0)).any():
-            step = _least_step(jacobian, weights * ~held, np.nan_to_num(errors, posinf=0, neginf=0))
+        if (stopped := (before <= low) & (step < 0) | (before >= high) & (step > 0)).any():
+            step = _least_step(jacobian, weights * ~stopped, np.nan_to_num(errors, posinf=0, neginf=0))
         x[:, rows] = after = np.where(step != 0, (before + step).clip(low, high), before)
         rows = rows[(np.abs(after - before) > _SETTLED * (np.abs(before) + spreads)).any(axis=0)]
         if not len(rows):
