@@ -21,6 +21,16 @@ FIRST_SEED = int(os.environ.get("MICEFLEET_FIRST_SEED", "0"))
 MOST_REFUSED = {"impute": 0.1, "pool": 0.05}
 
 
+def answered_behind(case, given, source):
+    """The rows in which an observed answer proves the level that opens a gate on `source`."""
+    proven = given[source].isna() & False
+    for name, gate in case.gates.items():
+        if gate.source == source:
+            answered = given[name].notna() & (given[name] != gate.otherwise).fillna(True)
+            proven |= answered.astype(bool) | answered_behind(case, given, name)
+    return proven
+
+
 def check_cells(case, run, given, completed):
     assert list(completed) == list(given)
     for name, kind in case.kinds.items():
@@ -40,7 +50,8 @@ def check_cells(case, run, given, completed):
             assert (drawn == drawn.dt.normalize()).all(), f"{name} has a time of day"
         elif kind in ("binary", "ordinal", "nominal"):
             legal = {*known, case.gates[name].otherwise} if name in case.gates else set(known)
-            assert set(drawn) <= legal, f"{name} has a level that was never observed"
+            free = drawn[~answered_behind(case, given, name)[drawn.index]]
+            assert set(free) <= legal, f"{name} has a level that was never observed"
 
 
 def check_gates(case, given, completed):
@@ -49,9 +60,7 @@ def check_gates(case, given, completed):
         shut = cells.isna() if gate.otherwise is None else (cells == gate.otherwise).fillna(False)
         assert cells[gaps & is_open].notna().all(), f"{name} has gaps inside its gate"
         assert shut[gaps & ~is_open].all(), f"{name} was filled outside its gate"
-        # No method need invent a value that opens a gate.
-        if gate.is_open(case.table[case.table.get("train", slice(None))]).any():
-            assert shut[~gaps & ~is_open].all(), f"an observed {name} was left outside its gate"
+        assert shut[~gaps & ~is_open].all(), f"an observed {name} was left outside its gate"
 
 
 def check_bounds(case, given, completed):

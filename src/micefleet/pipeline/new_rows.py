@@ -243,13 +243,13 @@ def _without_unseen(
 ) -> tuple[Plan, dict[str, np.ndarray]]:
     """Make gaps of the unseen levels in `values`, since no model knows what they mean.
 
-    A rule must judge the real label, though. So this returns the codes of the columns that rules read,
-    and a plan whose rules know the new levels. To the models those are the reference level, as they
-    are in a column that has no model to fill it.
+    A rule must judge the real label, though. So this returns the codes of the columns that rules read
+    or gate, and a plan whose rules know the new levels. To the models those are the reference level, as
+    they are in a column that has no model to fill it.
     """
     plan, coded = models.plan, {}
     ruling = {name for rule in plan.rules.values() for name in (*rule.sources, *rule.limits)}
-    ruling |= set(_without_model(plan))
+    ruling |= {*_without_model(plan), *(name for name, rule in plan.rules.items() if rule.gate)}
     for column in schema.modelled:
         name = column.name
         if column.categorical and (unseen := _unseen(models, name, len(column.levels))).any():

@@ -8,7 +8,6 @@ from functools import cache, partial
 from micefleet.design.expressions import Expression, Values
 from micefleet.design.fields import LevelMeans, fence
 from micefleet.errors import InputError
-from micefleet.grammar import quote
 from micefleet.methods import method_named
 from micefleet.methods.analysis import ANALYSIS_METHODS
 from micefleet.notes import Note
@@ -217,7 +216,7 @@ class _Planner:
             if plain and ruled.schema[name].categorical and method_named(model.method).uses_donors:
                 yield from views.within_strata(name)
         distances: list[tuple[tuple[float, ...], View]] = []
-        for pair in self._ordered_pairs():
+        for pair in ruled.ordered_pairs():
             for view in views.distances(
                 pair, {name for name in pair if name in models and self._is_plain(name, predictors)}
             ):
@@ -228,23 +227,6 @@ class _Planner:
                 ruled.round_like_observed([name])
                 keep_signs(ruled, [name], self.settings)
         yield from (view for _, view in sorted(distances, key=lambda each: each[0]))
-
-    def _ordered_pairs(self) -> list[tuple[str, ...]]:
-        """Those that were found, and those in which the user bounded one column by another as it stands."""
-        ruled = self.ruled
-        pairs = [relation.columns for relation in ruled.relations if relation.kind == "order"]
-        for name, rule in ruled.rules.items():
-            for bound, direction in ((rule.low, -1), (rule.high, 1)):
-                if bound and [bound.text.strip()] == list(map(quote, bound.columns)):
-                    pairs.append((name, *bound.columns)[::direction])
-        return [
-            pair
-            for pair in dict.fromkeys(pairs)
-            if not any(
-                ruled.rules[name].gate or ruled.schema[name].categorical or ruled.schema[name].origin
-                for name in pair
-            )
-        ]
 
     def _is_plain(self, name: str, predictors: Predictors) -> bool:
         """Whether nothing but its bounds says how a column is to be drawn."""

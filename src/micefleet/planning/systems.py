@@ -94,6 +94,12 @@ class Systems:
     def keep_signs(self, settings: Settings) -> None:
         found = [each.columns[0] for each in self._ruled.relations if each.kind == "equation"]
         keep_signs(self._ruled, [*self.slopes, *found], settings)
+        # A sign that was only observed gives way to an equation that was declared.
+        for name, equations in self.slopes.items():
+            column = self._ruled.schema[name]
+            unsigned = column.kind == "count" or column.dtype[0] == "u"
+            if not unsigned and any(settings.column(each).derive for each in equations):
+                self._ruled.amend(name, firm=False)
 
 
 def keep_signs(ruled: Ruled, names: Iterable[str], settings: Settings) -> None:

@@ -27,6 +27,8 @@ _DONORS_PER_TRY = 32
 _CANDIDATE_BYTES = 1 << 25
 # A value within the column's own bounds is better than none, whatever else it breaks.
 _OUT_OF_BOUNDS = rules.BROKEN**3
+# A level that was never observed is drawn only where every other breaks a rule.
+_UNSEEN = rules.BROKEN // 2
 # In standard deviations: how far from the edge of a guard a value is tried.
 _PAST_EDGE = np.array([0, *(sign * 8.0**-power for power in (1, 2, 3, 5) for sign in (1, -1))])
 
@@ -131,6 +133,8 @@ class Drawing:
         if self.bounded:
             low, high = self._bounds(rows)
             faults += _OUT_OF_BOUNDS * ~((low <= candidates) & (candidates <= high))
+        if self.target.column.categorical:
+            faults += _UNSEEN * ~self._seen[candidates.astype(np.intp)]
         return faults, self._log_likelihood(trial) if self.outcome else np.zeros(len(rows))
 
     def _accepted(self, rows: np.ndarray, candidates: np.ndarray, noise: Noise) -> np.ndarray:
@@ -147,12 +151,15 @@ class Drawing:
         return np.where(np.isnan(y), 0.0, likelihood)
 
     @cached_property
-    def _codes(self) -> np.ndarray:
-        """The levels that a cell may take: those observed, and the one that stands for a closed gate."""
+    def _seen(self) -> np.ndarray:
+        """For each level, whether it was observed or stands for a closed gate."""
         counts = self.target.margin.counts
-        return np.flatnonzero(
-            (counts > 0) | (np.arange(len(counts)) == self.plan.rules[self.step.name].otherwise)
-        )
+        return (counts > 0) | (np.arange(len(counts)) == self.plan.rules[self.step.name].otherwise)
+
+    @cached_property
+    def _codes(self) -> np.ndarray:
+        """The levels worth trying."""
+        return np.flatnonzero(self._seen | bool(self.step.guards))
 
     def _log_acceptances(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For every level, shape (levels, rows); where all levels are open; and each row's fewest faults."""

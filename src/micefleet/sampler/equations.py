@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import product
 
 import numpy as np
 
@@ -165,7 +166,7 @@ def _rounded(name: str, current: Current, alone: bool = False) -> np.ndarray:
 
 
 def _mend(system: System, current: Current, free: Freedom, *, alone: bool = False, finely: bool) -> None:
-    """Solve again where rounding broke an equation: for more decimals, then around rounded derived columns."""
+    """Solve again where an equation is still broken: for more decimals, then around rounded results."""
     plan = current.block.plan
     equations, floats = _equations(plan, system), [name for name in free if plan.schema[name].dtype[0] == "f"]
     decimals = [name for name in floats if finely and 0 < plan.schema[name].step < 1]
@@ -180,6 +181,30 @@ def _mend(system: System, current: Current, free: Freedom, *, alone: bool = Fals
             current.update(
                 {name: np.where(free[name] & broken, trial[name], current[name]) for name in names}
             )
+    if finely:
+        _force(system, current, free, decimals)
+
+
+def _force(system: System, current: Current, free: Freedom, decimals: Sequence[str]) -> None:
+    """Where nothing else keeps the equations, one gap takes the widest limits, even across zero."""
+    plan, equations = current.block.plan, _equations(current.block.plan, system)
+    settled = current.part(np.arange(current.size))
+    rules.propagate(plan, system.derived, settled)
+    broken = _contradicted(plan, equations, settled)
+    # The column that comes nearest to zero is the likeliest to cross it.
+    names = sorted(free, key=lambda name: abs(plan.margins[name].mean) / _spread(plan, name))
+    for sign, name in product((1, -1), names):
+        if len(rows := np.flatnonzero(broken & free[name])):
+            trial = settled.part(rows)
+            trial[name] = sign * trial[name]
+            _solve(system, trial, {name: np.ones(len(rows), bool)}, alone=True)
+            trial[name] = trial[name].clip(*_limits(name, trial, alone=True))
+            if name not in decimals:
+                trial[name] = _rounded(name, trial, alone=True)
+            rules.propagate(plan, system.derived, trial)
+            kept = ~_contradicted(plan, equations, trial) & np.isfinite(trial[name])
+            current[name] = current[name].copy()
+            current[name][rows[kept]], broken[rows[kept]] = trial[name][kept], False
 
 
 def _solve(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from micefleet.design.expressions import Expression, Values
-from micefleet.grammar import Node
+from micefleet.grammar import Node, quote
 from micefleet.notes import Note
 from micefleet.planning.choices import bind_fit_where, bind_rules, sources_first
 from micefleet.planning.relations.categories import Pairs
@@ -53,6 +53,22 @@ class Ruled:
         self._claimed.add(name)
         return name
 
+    def ordered_pairs(self) -> list[tuple[str, ...]]:
+        """Those that were found, and those in which the user bounded one column by another as it stands."""
+        pairs = [relation.columns for relation in self.relations if relation.kind == "order"]
+        for name, rule in self.rules.items():
+            for bound, direction in ((rule.low, -1), (rule.high, 1)):
+                if bound and [bound.text.strip()] == list(map(quote, bound.columns)):
+                    pairs.append((name, *bound.columns)[::direction])
+        return [
+            pair
+            for pair in dict.fromkeys(pairs)
+            if not any(
+                self.rules[name].gate or self.schema[name].categorical or self.schema[name].origin
+                for name in pair
+            )
+        ]
+
     def amend(self, name: str, **changes: Any) -> None:
         self.rules[name] = replace(self.rules[name], **changes)
 
@@ -75,9 +91,19 @@ def adopt_rules(
     ruled = Ruled(schema, dict(margins), bind_rules(schema, settings), specimen)
     ruled.recorded = {name for name, margin in margins.items() if margin.observed or every_column}
     _mark_declared_equations(ruled)
+    _adopt_relations(ruled, settings, rows, every_column, ids)
+    _close_orders(ruled)
+    return ruled
+
+
+def _adopt_relations(
+    ruled: Ruled, settings: Settings, rows: ObservedRows, every_column: bool, ids: Sequence[str]
+) -> None:
+    schema, specimen = ruled.schema, ruled.specimen
+    fit_where = bind_fit_where(schema, settings)
     searching, pinned = "rules" in settings.discover, read_labels(settings.pin, schema, "pin")
     if not (searching or pinned) or len(schema.modelled) < 2:
-        return ruled
+        return
     discovery = Discovery(specimen(), settings, ruled.rules, ids)
     with np.errstate(all="ignore"):
         discovery.pin()
@@ -87,7 +113,7 @@ def adopt_rules(
         text = f"the pinned rule {relation.label} gives way to other settings or rules"
         ruled.notes.append((relation.columns[0], Note("rule_set_aside", text, {"label": relation.label})))
     if not (candidates := sorted(discovery.taken, key=lambda each: each.label)):
-        return ruled
+        return
     involved = specimen().part(dict.fromkeys(name for each in candidates for name in each.columns))
     totals = rows.total(partial(_tally, candidates, involved, fit_where))
     for relation, tally in zip(candidates, totals, strict=True):
@@ -97,12 +123,10 @@ def adopt_rules(
             name, label = relation.columns[0], relation.label
             ruled.notes.append((name, Note("rule", f"keeps the rule {label}", {"label": label})))
             ruled.notes += [(name, broken_note(label, broken))] * bool(broken)
-    _close_orders(ruled)
     ruled.rules = sources_first(ruled.rules)
     if ruled.hidden:
         values = {**specimen().values, **hidden_values(ruled.hidden, specimen().values)}
         ruled.specimen = cache(partial(Specimen, ruled.schema, ruled.margins, values))
-    return ruled
 
 
 def _fittable(fit_where: Expression | None, values: Values) -> Values:
@@ -210,6 +234,10 @@ def _hide(ruled: Ruled, column: Column, margin: Margin, formula: Expression, rul
 
 def _close_orders(ruled: Ruled) -> None:
     """If a <= b <= c, then c bounds a too, which matters while b has no value yet."""
+    for lesser, greater in ruled.ordered_pairs():
+        # A declared bound holds from both sides, and so limits a column that is solved for.
+        if not (ruled.rules[lesser].derive or ruled.rules[greater].derive):
+            ruled.amend(lesser, below=(*ruled.rules[lesser].below, greater))
     nearest = {name: rule.below for name, rule in ruled.rules.items() if rule.below}
     for name in nearest:
         reached = dict.fromkeys(nearest[name])
