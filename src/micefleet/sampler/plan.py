@@ -160,7 +160,7 @@ class SlowPair:
     sweeps: int
     #: Of the column's observed rows, those that have the partner too.
     share: float
-    #: Whether the cause is instead a declared interaction. `share` is then of all rows, those that miss both.
+    #: Whether the cause is instead an interaction. `share` is then of all rows, those that miss both.
     interacts: bool = False
 
 
@@ -176,7 +176,7 @@ class Plan:
     start_order: tuple[str, ...]
     seed: int
     blocks: int
-    #: The model of the declared analysis.
+    #: The model of the declared analysis, or else of an interaction that was found.
     outcome: Step | None = None
     fit_where: Expression | None = None
     #: Rows with an observed value outside these limits are imputed, but no model learns from them.

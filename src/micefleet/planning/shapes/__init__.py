@@ -11,7 +11,7 @@ from micefleet.planning.rows import Sample
 from micefleet.planning.shapes.catalogue import Catalogue
 from micefleet.planning.shapes.labels import Shapes, is_lasting, is_term, read_labels
 from micefleet.planning.shapes.look import Look
-from micefleet.planning.shapes.mirrors import mirrored
+from micefleet.planning.shapes.outcome import with_outcome
 from micefleet.planning.shapes.pilot import Pilot, observe
 from micefleet.planning.shapes.reshape import possible, reshape, without_fields
 from micefleet.planning.shapes.screen import Screen
@@ -43,11 +43,7 @@ def add_shapes(plan: Plan, settings: Settings, sample: Callable[[], Sample]) -> 
         name: possible(step, pinned.get(name, set()) - barred[name], catalogue)
         for name, step in plan.steps.items()
     }
-    shapes = _searched(catalogue, searched, shapes, barred)
-    for name, implied in list(mirrored({name: shapes[name] for name in searched})):
-        if name in searched and method_named(plan.steps[name].target.method).has_sigma:
-            shapes[name] |= possible(plan.steps[name], implied - barred[name], catalogue)
-    return reshape(shapes, catalogue)
+    return with_outcome(_searched(catalogue, searched, shapes, barred), catalogue)
 
 
 def _searched(catalogue: Catalogue, waiting: list[str], given: Shapes, barred: Shapes) -> Shapes:
