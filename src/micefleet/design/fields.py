@@ -101,6 +101,24 @@ class LevelMeans(Field):
         return self.means[:, levels, fold_of(values[IDENTITIES], self.means.shape[2])].astype(np.float64)
 
 
+@dataclass(frozen=True)
+class GroupField(Field):
+    """Its slots rest on other rows of the same group, so the sampler writes them and not `encode`."""
+
+    def encode(self, values: Values) -> np.ndarray:
+        return np.zeros((len(self.names), len(values[IDENTITIES])), np.float32)
+
+
+@dataclass(frozen=True)
+class GroupSummary(GroupField):
+    """Another field's mean in the row's group, or its value in the row before or after."""
+
+    field: int
+    #: "mean", "previous" or "next".
+    kind: str
+    level: int
+
+
 def fold_of(identities: np.ndarray, folds: int) -> np.ndarray:
     # Multiplying by the golden ratio keeps a period in the rows from lining up with the folds.
     mixed = identities.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)

@@ -125,6 +125,8 @@ class Draw:
     determinants: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
     #: Of libraries that the draws rest on, beyond those that every method uses.
     versions: dict[str, str] = field(default_factory=dict)
+    #: The sampler's: the mixed models that drew the group effects among `slots`.
+    effects: list[Record] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -163,6 +163,23 @@ def plus(_: Any, left: Any, right: Any) -> Any:
 
 
 @_operation
+def minus(_: Any, left: Any, right: Any) -> Any:
+    return left(left, left), lambda context, builder, signature, args: builder.fsub(*args)
+
+
+@_operation
+def divide(_: Any, left: Any, right: Any) -> Any:
+    return left(left, left), lambda context, builder, signature, args: builder.fdiv(*args)
+
+
+@_operation
+def first_lane(_: Any, vector: Any) -> Any:
+    return vector.dtype(vector), lambda context, builder, signature, args: builder.extract_element(
+        args[0], _INT32(0)
+    )
+
+
+@_operation
 def multiply(_: Any, left: Any, right: Any) -> Any:
     return left(left, left), lambda context, builder, signature, args: builder.fmul(*args)
 

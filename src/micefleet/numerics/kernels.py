@@ -37,7 +37,7 @@ RUN = 256
 
 
 @inlined
-def _prefetch_row(x: np.ndarray, rows: np.ndarray, position: int) -> None:
+def prefetch_row(x: np.ndarray, rows: np.ndarray, position: int) -> None:
     width = x.shape[1]
     start = rows[np.uint64(min(position, len(rows) - 1))] * width
     prefetch(x, start)
@@ -46,7 +46,7 @@ def _prefetch_row(x: np.ndarray, rows: np.ndarray, position: int) -> None:
 
 
 @inlined
-def _strip(x: np.ndarray, flags: np.ndarray, row: int, slot: int) -> Any:
+def strip_of(x: np.ndarray, flags: np.ndarray, row: int, slot: int) -> Any:
     """`LANES` cells of a row, from a slot that is a multiple of `LANES`."""
     if slot < x.shape[1]:
         return load(x, row * x.shape[1] + slot)
@@ -86,7 +86,7 @@ def gram(
         for j in range(0, width, LANES):
             corner = (j & -WIDE) * height + (j & LANES)
             for t in range(count):
-                cells = like(tiles, _strip(x, flags, rows[np.uint64(first + t)], j))
+                cells = like(tiles, strip_of(x, flags, rows[np.uint64(first + t)], j))
                 store(tiles, corner + t * WIDE, cells)
                 if weighted:
                     cells = multiply(cells, splat(weights[np.uint64(first + t)], cells))
@@ -95,7 +95,7 @@ def gram(
             for i in range(j, width, together):
                 # The next tile's rows arrive while this one is multiplied.
                 for position in range(ahead, min(ahead + share, first + 2 * height)):
-                    _prefetch_row(x, rows, position)
+                    prefetch_row(x, rows, position)
                 ahead += share
                 a = b = c = d = e = f = g = h = zero
                 left = tiles[weighted + (i & -WIDE) * height + (i & WIDE - 1) :]
@@ -132,7 +132,7 @@ def scores(
         for s in range(len(coefficients)):
             for i in range(first, stop, 4):
                 for position in range(i + _AHEAD, i + _AHEAD + 4):
-                    _prefetch_row(x, rows, position)
+                    prefetch_row(x, rows, position)
                 # Four rows at once hide the latency of each sum. The last stands in for any past the end.
                 one, two = rows[np.uint64(i)], rows[np.uint64(min(i + 1, stop - 1))]
                 three, four = rows[np.uint64(min(i + 2, stop - 1))], rows[np.uint64(min(i + 3, stop - 1))]
@@ -201,7 +201,7 @@ def level_sums(
     for i in range(len(rows)):
         for j in range(0, width, LANES):
             at = levels[i] * width + j
-            store(total, at, plus(load(total, at), like(total, _strip(x, flags, rows[i], j))))
+            store(total, at, plus(load(total, at), like(total, strip_of(x, flags, rows[i], j))))
 
 
 @kernel
@@ -229,7 +229,7 @@ def replace(
             if len(change):
                 count, squares = 0, 0.0
                 for i in range(len(run)):
-                    _prefetch_row(x, rows, first + i + _AHEAD)
+                    prefetch_row(x, rows, first + i + _AHEAD)
                     step = np.float64(new[i]) - _cell(x, flags, run[i], slot)
                     moved[np.uint64(count)], steps[np.uint64(count)] = run[i], step
                     count += step != 0

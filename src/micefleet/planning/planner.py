@@ -15,8 +15,10 @@ from micefleet.planning.choices import bind_fit_where, choose_method, named_meth
 from micefleet.planning.dealing import deal_groups
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
+from micefleet.planning.groups.effects import add_effects
 from micefleet.planning.groups.finding import find_grouping
 from micefleet.planning.groups.roles import with_rules
+from micefleet.planning.groups.sample import sample_groups
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.relations.adoption import Ruled, adopt_rules
 from micefleet.planning.rows import ObservedRows, StripeSum
@@ -59,9 +61,12 @@ def make_plan(
     dealing = deal_groups(grouping, rows) if grouping else None
     plan = planner.plan(findings, len(dealing.sizes) if dealing else rows.geometry.blocks, moves)
     plan = replace(
-        add_shapes(_with_views_kept(plan), settings, sample), schema=plan.schema, hidden=plan.hidden
+        add_shapes(_with_views_kept(plan), settings, sample, grouping), schema=plan.schema, hidden=plan.hidden
     )
-    return replace(plan, grouping=grouping, dealing=dealing)
+    if not grouping:
+        return plan
+    plan = replace(plan, grouping=grouping, dealing=dealing)
+    return add_effects(plan, sample_groups(schema, grouping, rows), rows) if plan.steps else plan
 
 
 def _with_views_kept(plan: Plan) -> Plan:
@@ -81,6 +86,7 @@ class _Planner:
     def __init__(
         self, ruled: Ruled, settings: Settings, every_column: bool, grouping: Grouping | None
     ) -> None:
+        self.constant = grouping.constant if grouping else {}
         self.ids, unfilled = (grouping.keyed, grouping.unfilled) if grouping else ((), ())
         self.ruled, self.settings, self.every_column = ruled, settings, every_column
         self.systems, self.fit_where = Systems(ruled), bind_fit_where(ruled.schema, settings)
@@ -213,7 +219,12 @@ class _Planner:
             plain = not (
                 named_method(ruled.schema[name], self.settings) or predictors.needs_compatible_draws(name)
             )
-            if plain and ruled.schema[name].categorical and method_named(model.method).uses_donors:
+            if (
+                plain
+                and name not in self.constant
+                and ruled.schema[name].categorical
+                and method_named(model.method).uses_donors
+            ):
                 yield from views.within_strata(name)
         distances: list[tuple[tuple[float, ...], View]] = []
         for pair in ruled.ordered_pairs():
@@ -237,7 +248,7 @@ class _Planner:
             or given.exclude
             or given.delta
         )
-        ruled = self.ruled.rules[name].derive or name in self.systems.slopes
+        ruled = self.ruled.rules[name].derive or name in self.systems.slopes or name in self.constant
         return not (shaped or ruled or predictors.needs_compatible_draws(name))
 
     def _view_model(self, view: View, models: Mapping[str, Model], predictors: Predictors) -> Model:

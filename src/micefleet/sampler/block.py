@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from micefleet.design.expressions import Expression, Values
-from micefleet.design.fields import IDENTITIES
+from micefleet.design.fields import IDENTITIES, GroupSummary
 from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
@@ -212,15 +212,28 @@ class Block:
             else:
                 self.x.write(rows, span.start, field.encode(Current(self)))
         kernels.transpose(by_slot, self.x.numbers)
+        self.summarise(range(len(design.fields)), track=False)
+
+    @property
+    def groups(self) -> Groups:
+        assert self.observed.groups
+        return self.observed.groups
 
     def rest(self) -> None:
         self.observed.space.rest()
         self.space.rest()
 
-    def cases(self, name: str | None, slots: np.ndarray, *, completed: bool = False) -> Cases:
-        """The rows to learn `name` from: where it is observed or, if `completed`, imputed too."""
+    def cases(
+        self, name: str | None, slots: np.ndarray, *, completed: bool = False, held_out: bool = False
+    ) -> Cases:
+        """The rows to learn `name` from: where it is observed or, if `completed`, imputed too.
+
+        With `held_out`, also those that no model is fitted on.
+        """
         observed = self.observed
-        usable = np.ones(len(self.x), bool) if observed.fittable is None else observed.fittable.copy()
+        usable = (
+            np.ones(len(self.x), bool) if observed.fittable is None or held_out else observed.fittable.copy()
+        )
         column = NO_ROWS
         if name is not None and (move := self.plan.moves.get(name)):
             current = Current(self)
@@ -240,7 +253,10 @@ class Block:
                 usable[observed.gaps.get(name, NO_ROWS)] = False
             if gate := self.plan.rules[name].gate:
                 usable &= gate.evaluate(Current(self)) == 1
-        return Cases(Matrix(self.x, kernels.true_rows(usable), slots), column)
+        rows = kernels.true_rows(usable)
+        if name is not None and (level := self.plan.level_of(name)) is not None:
+            rows = rows[self.groups.leaders(rows, level).take(rows) == rows]
+        return Cases(Matrix(self.x, rows, slots), column)
 
     def gap_cases(self, name: str, slots: np.ndarray) -> Cases:
         """The rows that `cases` leaves out only because `name` is missing there."""
@@ -248,17 +264,33 @@ class Block:
         rows = rows if fittable is None else rows[fittable[rows]]
         return Cases(Matrix(self.x, rows, slots), NO_ROWS)
 
-    def write(self, fields: Iterable[int], current: Current, *, track: bool) -> np.ndarray | None:
-        """Rewrite design fields in the rows of `current`. If tracking, return `kernels.replace`'s change."""
-        design, rows, fittable = self.plan.design, current.rows, self.observed.fittable
+    def write(self, fields: Iterable[int], current: Current, *, track: bool) -> list[np.ndarray]:
+        """Rewrite design fields in the rows of `current`, and return what `write_slots` gives for each."""
+        design, rows = self.plan.design, current.rows
         assert rows is not None
-        changes = [np.empty((0, design.width))]
+        return [
+            self.write_slots(rows, design.spans[number].start, design.fields[number].encode(current), track)
+            for number in fields
+        ]
+
+    def summarise(self, fields: Iterable[int], *, track: bool) -> list[np.ndarray]:
+        """As `write`, for the group summaries among these fields, in every row."""
+        design, changes = self.plan.design, []
         for number in fields:
-            cells, first = design.fields[number].encode(current), design.spans[number].start
-            changes.append(np.zeros((len(cells), design.width)) if track else UNTRACKED)
-            if fittable is None:
-                self.x.write(rows, first, cells, changes[-1])
-            else:
-                for chosen, change in ((fittable[rows], changes[-1]), (~fittable[rows], UNTRACKED)):
-                    self.x.write(rows[chosen], first, cells.compress(chosen, axis=1), change)
-        return np.concatenate(changes) if track else None
+            if isinstance(summary := design.fields[number], GroupSummary):
+                groups, span = self.groups, design.spans[summary.field]
+                cells = Matrix(self.x, groups.order, np.arange(span.start, span.stop)).dense().T
+                cells = groups.summarise(cells, summary.kind, summary.level)
+                changes.append(self.write_slots(groups.order, design.spans[number].start, cells, track))
+        return changes
+
+    def write_slots(self, rows: np.ndarray, first: int, cells: np.ndarray, track: bool) -> np.ndarray:
+        """If tracking, return `kernels.replace`'s change."""
+        fittable, cells = self.observed.fittable, np.ascontiguousarray(cells)
+        change = np.zeros((len(cells), self.x.width)) if track else UNTRACKED
+        if fittable is None:
+            self.x.write(rows, first, cells, change)
+        else:
+            for chosen, own in ((fittable[rows], change), (~fittable[rows], UNTRACKED)):
+                self.x.write(rows[chosen], first, cells.compress(chosen, axis=1), own)
+        return change

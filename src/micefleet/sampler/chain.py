@@ -15,6 +15,7 @@ from micefleet.methods.analysis import draw_analysis
 from micefleet.methods.base import Summary
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
+from micefleet.sampler.effects import EffectsQuery, draw_mixed_model
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import EntriesQuery, Fill, Filled, Query, Question, RevealedQuery
@@ -105,14 +106,33 @@ class Chain:
         )
         rng, outcome = generator(*identity, "parameters"), None
         if step.compatible and sweep and self.plan.outcome:
-            outcome = draw_analysis(self._training(self.plan.outcome, "analysis", rng, sweep, repeat))
+            training = self._training(self.plan.outcome, "analysis", rng, sweep, repeat)
+            effects = self._draw_effects(self.plan.outcome, "analysis", training)
+            if outcome := draw_analysis(training):
+                outcome.effects = effects
         training = self._training(step, f"column {step.name}", rng, sweep, repeat)
+        effects = self._draw_effects(step, f"column {step.name}", training)
         draw = method_named(step.target.method).fit(training)
+        draw.effects = effects
         gating = any(self.plan.rules[name].gate or self.plan.rules[name].limits for name in step.guards)
         weighed = gating and step.target.column.categorical and not method_named(draw.method).uses_donors
         weights = self._unanswered_weights(step, draw) if weighed else None
         key = derive_key(*identity)
         return Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
+
+    def _draw_effects(self, step: Step, owner: str, training: "_Training") -> list[Record]:
+        """Put a step's group effects in the design, and return the models that they came from."""
+        models, rng = [], training.rng
+        for effect in step.effects:
+            memory = self._memories.setdefault(f"effect {effect.slot} of {owner}", {})
+            model = draw_mixed_model(self.ask, effect, step, training.completed, memory, rng)
+            change = self.ask(EffectsQuery(model, int(rng.integers(2**63))))
+            if self._cross is not None and self._peak is not None:
+                change[0, effect.slot] *= 2
+                self._cross[effect.slot] = self._cross[:, effect.slot] = change[0]
+                self._peak[effect.slot] = change[0, effect.slot]
+            models.append(model.to_record())
+        return models
 
     def _unanswered_weights(self, step: Step, draw: Draw) -> np.ndarray | None:
         """An observed answer reveals that its gate was open, so the rows with none are more often closed.
@@ -142,7 +162,7 @@ class Chain:
             if fill.entries is None:
                 self.log.add(sweep, self.plan, step, fill.draw, filled, seconds)
             if self._cross is not None and self._peak is not None and filled.change is not None:
-                changed = self.plan.design.slots(step.fields)[1:]
+                changed = self.plan.design.slots(step.written)[1:]
                 self._cross[changed] += filled.change
                 self._cross[:, changed] += filled.change.T
                 np.maximum(self._peak, self._cross.diagonal(), out=self._peak)
@@ -159,7 +179,11 @@ class Chain:
         asked, chosen = (
             (slots, np.arange(len(slots))) if is_narrow(len(slots), width) else (np.arange(width), slots)
         )
-        plain = not self.plan.rules[name].gate and name not in self.plan.moves
+        plain = (
+            not self.plan.rules[name].gate
+            and name not in self.plan.moves
+            and self.plan.level_of(name) is None
+        )
         if plain and (completed or margin.missing <= margin.observed):
             if self._cross is None:
                 self._cross = self.ask(Query(None, np.arange(width), _precise_gram))
@@ -213,6 +237,7 @@ class _Training:
         if (
             self.completed
             or column.name in plan.moves
+            or plan.level_of(column.name) is not None
             or plan.fit_where
             or plan.fences
             or plan.rules[column.name].gate

@@ -137,6 +137,9 @@ class Drawing:
             faults += _UNSEEN * ~self._seen[candidates.astype(np.intp)]
         return faults, self._log_likelihood(trial) if self.outcome else np.zeros(len(rows))
 
+    def faults(self, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        return self._judge(rows, candidates)[0]
+
     def _accepted(self, rows: np.ndarray, candidates: np.ndarray, noise: Noise) -> np.ndarray:
         faults, logs = self._judge(rows, candidates)
         return (faults == 0) & (np.log(noise.uniform()) < logs)

@@ -41,6 +41,7 @@ def key_of(name: str) -> str:
 
 
 KEYS = 2.0**53
+_ENDLESS = 1e30
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,44 @@ class Groups:
             begins[1:-1] |= np.diff(each[order]) != 0
             starts.append(keep(np.flatnonzero(begins).astype(np.int32)))
         return cls(keep(order.astype(np.int32)), tuple(starts), None if times is None else keep(times[order]))
+
+    @property
+    def begins(self) -> np.ndarray:
+        """In `order`, the outermost level at which each row begins a group, or else the number of levels."""
+        begins = np.full(len(self.order), len(self.starts), np.int8)
+        for level in reversed(range(len(self.starts))):
+            begins[self.starts[level][:-1]] = level
+        return begins
+
+    @property
+    def waits(self) -> np.ndarray:
+        """In `order`, the time since the row before. It is endless if either has no time."""
+        assert self.times is not None
+        return np.fmin(np.abs(np.diff(self.times, prepend=np.nan)), _ENDLESS)
+
+    def places(self, rows: np.ndarray, level: int) -> np.ndarray:
+        """For each group, the place in `order` of its first row among `rows`, or else of its first of all."""
+        chosen, starts = np.zeros(len(self.order), bool), self.starts[level]
+        chosen[rows] = True
+        places = np.append(np.flatnonzero(chosen.take(self.order)), len(chosen))
+        firsts = places.take(places.searchsorted(starts[:-1]))
+        return np.where(firsts < starts[1:], firsts, starts[:-1])
+
+    def leaders(self, rows: np.ndarray, level: int) -> np.ndarray:
+        """For every row, the one that `places` gives for its group."""
+        return self.order.take(self.places(rows, level)).take(self.members(level))
+
+    def summarise(self, cells: np.ndarray, kind: str, level: int) -> np.ndarray:
+        """A `GroupSummary` of cells of shape (slots, rows in `order`). A row with no neighbour is its own."""
+        starts = self.starts[level]
+        if kind == "mean":
+            sizes = np.diff(starts)
+            means = np.add.reduceat(cells, starts[:-1], axis=1, dtype=np.float64) / sizes
+            return means.astype(np.float32).repeat(sizes, axis=1)
+        shift, ends = (1, starts[:-1]) if kind == "previous" else (-1, starts[1:] - 1)
+        neighbours = np.roll(cells, shift, axis=1)
+        neighbours[:, ends] = cells[:, ends]
+        return neighbours
 
     def members(self, level: int) -> np.ndarray:
         """The number of each row's group."""

@@ -13,6 +13,7 @@ from micefleet.methods import Target, method_named
 from micefleet.notes import Note
 from micefleet.sampler.dealing import Dealing
 from micefleet.sampler.groups import Grouping
+from micefleet.sampler.latents import Effect
 from micefleet.schema import Column, Margin, Schema
 
 
@@ -140,6 +141,15 @@ class Step:
     views: tuple[str, ...] = ()
     #: Whether, after the update, every row is made to keep its equations.
     reconciles: bool = False
+    #: Drawn before each fit, into slots that are among the model's.
+    effects: tuple[Effect, ...] = ()
+    #: The design's group summaries of `fields`.
+    summaries: tuple[int, ...] = ()
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """Every design field that an update rewrites."""
+        return *self.fields, *self.summaries
 
     @property
     def name(self) -> str:
@@ -223,6 +233,10 @@ class Plan:
             return tuple(each for own in step.move.columns for each in self.filled_by(own))
         return self.hidden[name].columns if name in self.hidden else (name,)
 
+    def level_of(self, name: str) -> int | None:
+        """The level within whose groups a column is constant, if it is."""
+        return self.grouping.constant.get(name) if self.grouping else None
+
     def system_of(self, name: str) -> System:
         return next(system for system in self.systems if name in system.unknowns)
 
@@ -240,7 +254,7 @@ class Plan:
         """For each slot, whether any update rewrites it."""
         changing = np.zeros(self.design.width, bool)
         for step in self.steps.values():
-            changing[self.design.slots(step.fields)[1:]] = True
+            changing[self.design.slots(step.written)[1:]] = True
         return changing
 
     @property

@@ -19,6 +19,7 @@ from micefleet.sampler import rules
 from micefleet.sampler.block import NO_ROWS, Block, Current, save
 from micefleet.sampler.draws import Drawing
 from micefleet.sampler.equations import count_unmet, follow, reconcile_block, solve_lone_gaps
+from micefleet.sampler.group_level import copy_known, draw_for_groups, known_values
 from micefleet.sampler.moves import Moving, movable_rows
 from micefleet.sampler.plan import Plan, Step
 
@@ -213,6 +214,8 @@ def served_rows(block: Block, step: Step) -> np.ndarray:
     if step.move:
         return movable_rows(block, step)
     rows = block.observed.gaps.get(step.name, NO_ROWS)
+    if (level := plan.level_of(step.name)) is not None:
+        rows = rows[np.isnan(known_values(block, step.name, level).take(rows))]
     current, rule = Current(block, rows), plan.rules[step.name]
     if step.yields or step.starts_only:
         left = step.starts_only | current.any_observed(step.yields)
@@ -235,7 +238,8 @@ def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled
         assert current.rows is not None
         follow(step, current, block.observed.noise(fill.key, current.rows).branch("opened"))
     save(step.downstream if step.move else (step.name, *step.downstream), current)
-    change = block.write(step.fields, current, track=track)
+    changes = block.write(step.fields, current, track=track) + block.summarise(step.summaries, track=track)
+    change = np.concatenate([np.empty((0, block.x.width)), *changes]) if track else None
     if fill.reconciles:
         reconcile_block(block, fill.key)
     if step.yields and not step.move and (unmet := count_unmet(block, step)):
@@ -245,6 +249,8 @@ def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled
 
 def _values(drawing: Drawing, entries: np.ndarray | None, current: Current, noise: Noise) -> np.ndarray:
     assert current.rows is not None
+    if (level := drawing.plan.level_of(drawing.step.name)) is not None:
+        return draw_for_groups(drawing, current.rows, noise, level)
     if entries is None:
         return drawing.values(current.rows, noise)
     (source,) = drawing.plan.rules[drawing.step.name].sources
@@ -258,6 +264,7 @@ def fill_determined(block: Block) -> None:
     """Before the start, fill the cells that the observed values already decide."""
     plan, current = block.plan, Current(block)
     names = [name for name, rule in plan.rules.items() if rule.derive or rule.gate]
+    copy_known(current)
     rules.propagate(plan, names, current)
     if plan.systems:
         solved = [name for system in plan.systems for name in solve_lone_gaps(system, current)]

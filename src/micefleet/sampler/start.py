@@ -41,5 +41,5 @@ def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[S
 
 
 def _blind(plan: Plan, step: Step, followers: Sequence[Step]) -> Step:
-    hidden = plan.design.slots(field for follower in followers for field in follower.fields)[1:]
+    hidden = plan.design.slots(field for follower in followers for field in follower.written)[1:]
     return replace(step, slots=step.slots[~np.isin(step.slots, hidden)])

@@ -10,7 +10,8 @@ from micefleet.grammar import Node
 from micefleet.methods import Record, Target
 from micefleet.methods.response import Response
 from micefleet.notes import Note
-from micefleet.sampler import plan
+from micefleet.numerics.variances import Variances
+from micefleet.sampler import latents, plan
 from micefleet.sampler.dealing import Dealing
 from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Margin, Schema
@@ -20,6 +21,12 @@ _PARTS: dict[str, Any] = {
     "plan": plan.Plan,
     "grouping": Grouping,
     "dealing": Dealing,
+    "effect": latents.Effect,
+    "number": latents.Number,
+    "latent": latents.Latent,
+    "variances": Variances,
+    "group field": design.GroupField,
+    "group summary": design.GroupSummary,
     "rule": plan.Rule,
     "step": plan.Step,
     "move": plan.Move,

@@ -12,6 +12,7 @@ def with_rules(grouping: Grouping, ruled: Ruled) -> Grouping:
     for name, formula in ruled.hidden.items():
         if formula.columns and all(each in constant for each in formula.columns):
             constant[name] = max(constant[each] for each in formula.columns)
-    return replace(
-        grouping, constant={name: level for name, level in constant.items() if not ruled.rules[name].derive}
-    )
+    # An equation is solved row by row.
+    solved = {name for rule in ruled.rules.values() if rule.equation for name in rule.sources}
+    free = (name for name in constant if not (ruled.rules[name].derive or name in solved))
+    return replace(grouping, constant={name: constant[name] for name in free})

@@ -16,6 +16,7 @@ from micefleet.planning.shapes.pilot import Pilot, observe
 from micefleet.planning.shapes.reshape import possible, reshape, without_fields
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.search import search
+from micefleet.sampler.groups import Grouping
 from micefleet.sampler.plan import Plan, Step
 from micefleet.settings import Settings
 
@@ -25,20 +26,29 @@ _MOST_ADDED = 512
 _CHEAP_LEVELS = 4
 
 
-def add_shapes(plan: Plan, settings: Settings, sample: Callable[[], Sample]) -> Plan:
-    """A column with a pin has just its pinned shapes, and is not searched."""
+def add_shapes(
+    plan: Plan, settings: Settings, sample: Callable[[], Sample], grouping: Grouping | None
+) -> Plan:
+    """A column with a pin has just its pinned shapes, and is not searched.
+
+    Nor is one that is constant within groups, since the tests would take each of its rows for evidence.
+    """
+    constant = {name: grouping.counts[level] for name, level in grouping.constant.items()} if grouping else {}
     pinned, barred = (read_labels(getattr(settings, key), plan.schema, key) for key in ("pin", "ignore"))
     searched = [
         name
         for name, step in plan.steps.items()
         if "shapes" in settings.discover
-        and name not in pinned
+        and name not in (*pinned, *constant)
         and method_named(step.target.method).takes_terms
         and not step.named_terms
     ]
     if not (searched or pinned) or not len((observed := observe(plan, sample())).identities):
         return plan
-    catalogue, barred = Catalogue(plan, observed), {name: barred.get(name, set()) for name in plan.steps}
+    catalogue, barred = (
+        Catalogue(plan, observed, constant),
+        {name: barred.get(name, set()) for name in plan.steps},
+    )
     shapes = {
         name: possible(step, pinned.get(name, set()) - barred[name], catalogue)
         for name, step in plan.steps.items()

@@ -1,6 +1,7 @@
 """The design field behind each term. It follows from the sample's observed values alone, so a term that is
 pinned is the very one that was found."""
 
+from collections.abc import Mapping
 from functools import cache, cached_property
 
 import numpy as np
@@ -17,18 +18,24 @@ from micefleet.sampler.block import Block, Current, Memory, Observed, as_working
 from micefleet.sampler.plan import Plan
 
 _MOST_CELLS = 100_000
+_SMOOTH, _GROUPS_FOR_CURVES = ("", "log", "square", "curve"), 100
 
 
 class Catalogue:
-    def __init__(self, plan: Plan, observed: Observed) -> None:
-        """`plan` is that of straight lines."""
-        self.plan, self.observed = plan, observed
+    def __init__(self, plan: Plan, observed: Observed, constant: Mapping[str, int]) -> None:
+        """`plan` is that of straight lines. Each `constant` column has one value in so many groups."""
+        self.plan, self.observed, self.constant = plan, observed, constant
         self.column, self._cell_means = cache(self._candidates), cache(self._make_cell_means)
 
     def _candidates(self, name: str) -> Candidates:
         values, rule = as_working(self.observed.values[name]), self.plan.rules[name]
         usable = ~np.isnan(values) & (values != rule.otherwise if name in self.plan.steps else True)
-        return Candidates(self.plan.schema[name], self.plan.margins[name], values[usable])
+        own = Candidates(self.plan.schema[name], self.plan.margins[name], values[usable])
+        if groups := self.constant.get(name):
+            # A free function of such a column would fit the groups' own effects.
+            kinds = _SMOOTH if groups >= _GROUPS_FOR_CURVES else _SMOOTH[:1]
+            own.curves, own.cells = {kind: own.curves[kind] for kind in kinds if kind in own.curves}, None
+        return own
 
     def offers(self, target: str, term: Shape) -> bool:
         if term[0].kind != labels.CELLS:

@@ -13,7 +13,7 @@ from micefleet.methods.analysis import ANALYSIS_METHODS
 from micefleet.notes import Note
 from micefleet.planning.settling import slow_interactions
 from micefleet.planning.shapes.catalogue import Catalogue
-from micefleet.planning.shapes.labels import CLOSE_FIT, Shape, Shapes
+from micefleet.planning.shapes.labels import CELLS, CLOSE_FIT, Shape, Shapes, is_term
 from micefleet.planning.shapes.reshape import reshape
 from micefleet.planning.shapes.selection import residuals_on
 from micefleet.sampler.block import as_working
@@ -25,7 +25,7 @@ _FEWEST_ROWS = 30
 
 
 def with_outcome(shapes: Shapes, catalogue: Catalogue) -> Plan:
-    """The reshaped plan. Of the models that have plain products alone, the one that gains most leads."""
+    """Reshape. Of the models with a plain product and little else, the one that gains most leads."""
     straight = catalogue.plan
     values = {name: as_working(cells) for name, cells in catalogue.observed.values.items()}
     gains = {
@@ -35,7 +35,11 @@ def with_outcome(shapes: Shapes, catalogue: Catalogue) -> Plan:
     }
     if not gains or not gains[outcome := max(gains, key=gains.__getitem__)] > 0:
         return reshape(shapes, catalogue)
-    drawn = [name for name in _columns(shapes[outcome]) if name in straight.steps]
+    drawn = [
+        name
+        for name in _columns(shapes[outcome])
+        if name in straight.steps and name not in catalogue.constant
+    ]
     blind = {name: {shape for shape in shapes[name] if _is_blind(shape, outcome)} for name in drawn}
     plan = reshape(shapes | blind, catalogue)
     own = plan.steps[outcome]
@@ -79,8 +83,12 @@ def _is_blind(shape: Shape, outcome: str) -> bool:
 
 
 def _may_lead(plan: Plan, name: str, shapes: set[Shape]) -> bool:
-    plain = all(len(shape) == 2 and not any(part.kind for part in shape) for shape in shapes)
-    if not (plain and 0 < len(shapes) <= _MOST_TERMS) or plan.steps[name].target.column.kind != "continuous":
+    terms = all(is_term(shape) and shape[0].kind != CELLS for shape in shapes)
+    plain = any(len(shape) == 2 and not any(part.kind for part in shape) for shape in shapes)
+    if (
+        not (terms and plain and len(shapes) <= _MOST_TERMS)
+        or plan.steps[name].target.column.kind != "continuous"
+    ):
         return False
     drawn = [plan.steps[each] for each in _columns(shapes) if each in plan.steps]
     ruled = (
@@ -92,7 +100,7 @@ def _may_lead(plan: Plan, name: str, shapes: set[Shape]) -> bool:
 
 
 def _gain(name: str, shapes: set[Shape], catalogue: Catalogue, values: dict[str, np.ndarray]) -> float:
-    """What the products add to the log likelihood of a row that has all their columns."""
+    """What the terms add to the log likelihood of a row that has all their columns."""
     columns = _columns(shapes)
     rows = np.flatnonzero(~np.isnan(sum(values[each] for each in (name, *columns))))
     complete = {each: values[each][rows] for each in (name, *columns)}

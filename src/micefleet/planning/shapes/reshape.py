@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from micefleet.design.fields import Design, Field, code_field
+from micefleet.design.fields import Field, code_field
 from micefleet.methods import MATCHING, NORMAL, method_named
 from micefleet.notes import Note
 from micefleet.planning.shapes import labels
 from micefleet.planning.shapes.catalogue import Catalogue
 from micefleet.planning.shapes.labels import Shape, Shapes
+from micefleet.planning.widening import widened
 from micefleet.sampler.plan import Plan, Step
 
 _RESPONSES = {labels.LOG, labels.SHIFTED_LOG, labels.SPIKES, labels.UNEVEN, labels.MODES, labels.CLOSE_FIT}
@@ -60,10 +61,8 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         if labels.is_term(shape) or shape[0].kind == labels.WITHIN
     }
     added = {field.label: field for field in sorted(wanted.values(), key=lambda field: field.label)}
-    design, count = Design((*plan.design.fields, *added.values())), len(plan.design.fields)
-    numbers = {text: count + place for place, text in enumerate(added)}
-    moved = np.zeros(plan.design.width, np.intp)
-    moved[plan.design.slots(range(count))] = design.slots(range(count))
+    straight, plan = plan.design.fields, widened(plan, added.values())
+    design, numbers = plan.design, {text: len(straight) + place for place, text in enumerate(added)}
 
     def changed(step: Step, own: set[Shape]) -> Step:
         target, rewritten = step.target, set(step.rewrites)
@@ -73,9 +72,9 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         terms = sorted(number for shape, number in own_numbers.items() if labels.is_term(shape))
         started = _sources(plan.design.fields_in(step.start_slots)) if terms else set()
         early = [number for number in terms if started.issuperset(design.fields[number].sources)]
-        unshrunk = [*moved[list(target.unshrunk)].tolist(), *design.slots(terms)[1:].tolist()]
+        unshrunk = [*target.unshrunk, *design.slots(terms)[1:].tolist()]
         for name in labels.columns_with(labels.UNSHRUNK, own):
-            readers = (number for number, field in enumerate(plan.design.fields) if field.sources == (name,))
+            readers = (number for number, field in enumerate(straight) if field.sources == (name,))
             unshrunk += design.slots(readers)[1:].tolist()
         strata = [design.spans[own_numbers[shape]].start for shape in own if shape[0].kind == labels.WITHIN]
         method = (
@@ -88,9 +87,8 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         shaped = own & _RESPONSES and method_named(method).takes_response
         target = replace(
             target,
-            slot=int(moved[target.slot]),
             unshrunk=tuple(sorted(set(unshrunk))),
-            strata=min(strata, default=int(moved[target.strata])),
+            strata=min(strata, default=target.strata),
             method=method,
             response=catalogue.column(step.name).response(own, target.named) if shaped else None,
         )
@@ -98,8 +96,8 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         return replace(
             step,
             target=target,
-            slots=np.append(moved[step.slots], design.slots(terms)[1:]),
-            start_slots=np.append(moved[step.start_slots], design.slots(early)[1:]),
+            slots=np.append(step.slots, design.slots(terms)[1:]),
+            start_slots=np.append(step.start_slots, design.slots(early)[1:]),
             fields=(*step.fields, *following),
         )
 
@@ -117,7 +115,6 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
     }
     return replace(
         plan,
-        design=design,
         steps={name: changed(step, shapes.get(name, set())) for name, step in plan.steps.items()},
         outcome=plan.outcome and changed(plan.outcome, set()),
         notes=plan.notes | notes,

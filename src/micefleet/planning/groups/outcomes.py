@@ -1,0 +1,43 @@
+"""The numbers, seen or latent, whose group effects a column's model takes."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from micefleet.design.curves import LogScale
+from micefleet.methods import Target, method_named
+from micefleet.methods.norm import response_of
+from micefleet.methods.response import Response
+from micefleet.sampler.latents import Latent, Number
+
+#: A number with so few values is an ordered category.
+_FEW_VALUES = 10
+# The commonest levels of a nominal column that have an effect of their own.
+MOST_EFFECTS = 6
+
+
+def outcomes(target: Target, observed: np.ndarray) -> list[Number | Latent]:
+    """`observed` has the sample's values."""
+    values, counts = np.unique(observed, return_counts=True)
+    if len(values) < 2:
+        return []
+    shares = dict(zip(values.tolist(), counts / counts.sum(), strict=True))
+    if target.column.kind == "nominal" and len(values) > 2:
+        return [
+            _flag(value, shares)
+            for value in np.sort(values[np.argsort(-counts, kind="stable")[:MOST_EFFECTS]])
+        ]
+    if len(values) <= _FEW_VALUES:
+        cuts = tuple(map(NormalDist().inv_cdf, counts.cumsum()[:-1] / counts.sum()))
+        return [Latent(cuts, tuple((values[:-1] + np.diff(values) / 2).tolist()), ordered=True)]
+    method, response = method_named(target.method), response_of(target)
+    if not method.linear:
+        # A model of counts has a log link.
+        scale = LogScale(-0.5, 0.0) if method.extrapolates else None
+        modelled = scale(observed) if scale else observed
+        response = Response(scale, float(modelled.mean()), float(modelled.std()))
+    return [Number(response), *(_flag(spike, shares) for spike in response.spikes if spike in shares)]
+
+
+def _flag(value: float, shares: dict[float, float]) -> Latent:
+    return Latent((NormalDist().inv_cdf(1 - shares[value]),), (float(value),), ordered=False)
