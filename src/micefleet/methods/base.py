@@ -174,6 +174,10 @@ class Method:
         """If it cannot model so many levels from so many design columns: why, and a method that can."""
         return None
 
+    def better_default(self, levels: int, width: int, rows: int) -> tuple[str, str] | None:
+        """As `objection`, but only where nobody named the method."""
+        return None
+
     def fit(self, training: Training) -> Draw:
         raise NotImplementedError
 

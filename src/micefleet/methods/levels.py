@@ -17,6 +17,8 @@ from micefleet.schema import Column
 #: Past this many parameters a multinomial model costs too much.
 MOST_PARAMETERS = 2_000
 MOST_LEVELS = 64
+# A multinomial model this small is the default however few rows there are.
+_CHEAP_PARAMETERS = 500
 _NUDGE = 0.01
 # In standard errors of a count.
 _FARTHEST = 4
@@ -138,6 +140,11 @@ class Multinomial(LevelMethod):
     name = "polyreg"
     kinds = ("binary", "ordinal", "nominal")
     likelihood = families.Multinomial
+
+    def better_default(self, levels: int, width: int, rows: int) -> tuple[str, str] | None:
+        if (parameters := (levels - 1) * width) <= max(rows, _CHEAP_PARAMETERS):
+            return None
+        return f"{rows:,} observed rows, too few for the {parameters:,} parameters of {self.name}", "nearest"
 
     def linear_predictors(
         self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0

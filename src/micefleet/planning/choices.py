@@ -74,11 +74,17 @@ def named_method(column: Column, settings: Settings) -> str | None:
     return settings.column(column.name).method or settings.methods.get(column.kind)
 
 
-def choose_method(column: Column, margin: Margin, settings: Settings, width: int) -> tuple[str, Note | None]:
+def choose_method(
+    column: Column, margin: Margin, settings: Settings, width: int, format_1: bool
+) -> tuple[str, Note | None]:
     """The method for a model of `width` design columns, and a note if it is not the one expected."""
     named, note = named_method(column, settings), None
     method, levels = named or DEFAULT_METHODS[column.kind], int(np.count_nonzero(margin.counts))
-    if objection := method_named(method).objection(column, levels, width):
+    objection = method_named(method).objection(column, levels, width)
+    # A store of format 1 is planned again, and its logs hold the methods of its day.
+    if not (objection or named or format_1):
+        objection = method_named(method).better_default(levels, width, margin.observed)
+    if objection:
         cause, other = objection
         if named and margin.missing:
             raise InputError(f"Column {column.name!r} has {cause}; use {other}.")

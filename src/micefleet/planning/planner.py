@@ -130,7 +130,7 @@ class _Planner:
         predictors = Predictors(self.encoder, self.dependencies, self.settings, findings, set(ruled.hidden))
         for name in list(self.targets):
             try:
-                models[name] = self._model(name, predictors, notes[name])
+                models[name] = self._model(name, predictors, notes[name], format_1=not moves)
             except InputError as error:
                 self._give_up(name, error)
         views = list(self._views(models, predictors)) if moves else []
@@ -263,10 +263,12 @@ class _Planner:
         """Of columns with as many gaps, the coarser comes later, since it may be a recoding of the finer."""
         return self.margins[name].missing, -(len(self.ruled.schema[name].levels) or math.inf)
 
-    def _model(self, name: str, predictors: Predictors, notes: list[Note]) -> Model:
+    def _model(self, name: str, predictors: Predictors, notes: list[Note], format_1: bool) -> Model:
         fields = predictors.of(name)
         width = 1 + sum(len(predictors.fields[number].names) for number in fields)
-        method, note = choose_method(self.ruled.schema[name], self.margins[name], self.settings, width)
+        method, note = choose_method(
+            self.ruled.schema[name], self.margins[name], self.settings, width, format_1
+        )
         notes += [note] if note else []
         if count := predictors.selects(name):
             notes.append(Note("predictors_selected", f"{count} predictors selected", {"count": count}))
