@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from micefleet.pooling.analyses import Analyses
+from micefleet.sampler.groups import key_of
+from micefleet.sampler.identities import group_keys
 from micefleet.schema import Column, Margin, Schema
 
 
@@ -69,17 +71,22 @@ class Tables:
             column.flags.writeable = False
         return values
 
+    def keys(self, stripe, names):
+        values = self.working(0, stripe, names)
+        return {key_of(name): group_keys(self.schema[name], values, None) for name in names}
+
 
 class Completed(Analyses):
     """A run whose completed tables are given. Its margins are those of the first."""
 
-    def __init__(self, frames, stripes=3, ignored=(), mapper=map):
+    def __init__(self, frames, stripes=3, ignored=(), mapper=map, grouping=None):
         self.frames = frames
         super().__init__(
             Tables(frames, stripes),
             frames.__getitem__,
             lambda: contextlib.nullcontext(mapper),
             lambda outcome, terms: [term.label for term in terms if term.label in ignored],
+            grouping,
         )
 
 

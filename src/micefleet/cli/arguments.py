@@ -111,6 +111,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("formula", metavar="FORMULA", help='such as "sbp ~ age + pain"')
     add("--family", choices=_FAMILIES, default="gaussian", help="the kind of outcome (default: gaussian)")
     add("--robust", action="store_true", help="use sandwich standard errors")
+    add("--groups", metavar="COLUMN", help="make them cluster-robust by this (default: the run's groups)")
+    add("--no-groups", dest="groups", action="store_const", const=(), help="treat the rows as independent")
     add("--exponentiate", action="store_true", help="give odds ratios or rate ratios")
     add("--json", action="store_true", help="print JSON")
 

@@ -10,7 +10,7 @@ from micefleet.cli.flags import cluster_from
 from micefleet.cluster import connect
 from micefleet.errors import InputError, QualityError
 
-_POOLED_COLUMNS = ["estimate", "std_error", "df", "ci_low", "ci_high", "p_value", "riv", "fmi"]
+_POOLED_COLUMNS = ["estimate", "std_error", "df", "ci_low", "ci_high", "p_value", "riv", "fmi", "groups"]
 _SHOWN_ROWS = 40
 
 
@@ -23,9 +23,15 @@ def _opened(options: Namespace) -> Iterator[micefleet.Run]:
 def pool(options: Namespace) -> None:
     with _opened(options) as run:
         pooled = run.pool(
-            options.formula, options.family, robust=options.robust, exponentiate=options.exponentiate
+            options.formula,
+            options.family,
+            robust=options.robust,
+            groups=options.groups,
+            exponentiate=options.exponentiate,
         )
-    display.show_frame(pooled if options.json else pooled[_POOLED_COLUMNS], options.json)
+    display.show_frame(pooled if options.json else pooled.filter(_POOLED_COLUMNS), options.json)
+    if pooled.attrs["note"] and not options.json:
+        display.show(pooled.attrs["note"])
 
 
 def export(options: Namespace) -> None:

@@ -14,12 +14,14 @@ from micefleet.errors import InputError, suggestion
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.pooling import comparison
 from micefleet.pooling.basis import find_basis
-from micefleet.pooling.fits import Fit, by_term, fit_all
+from micefleet.pooling.clusters import Asked, Choice, choose
+from micefleet.pooling.fits import Fit, by_term, complete_df, fit_all
 from micefleet.pooling.means import Summary, pooled_means
 from micefleet.pooling.passes import AnalysisDesign
 from micefleet.pooling.poolable import PoolableTables, bind_exactly
 from micefleet.pooling.regression import Regression
 from micefleet.pooling.rubin import PoolingWarning, check_level, pool_estimates
+from micefleet.sampler.groups import Grouping
 from micefleet.tasks import Mapper
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class Analyses:
     """The pooled analyses of some completed tables. `Run` has each method's documentation.
 
     `complete` loads one table whole, `mapper` lends workers, and `ignored_terms` gives the labels of
-    those terms of an outcome's model that imputation took no account of.
+    those terms of an outcome's model that imputation took no account of. `grouping` is the run's.
     """
 
     def __init__(
@@ -42,9 +44,10 @@ class Analyses:
         complete: Callable[[int], "pd.DataFrame"],
         mapper: Callable[[], AbstractContextManager[Mapper]],
         ignored_terms: Callable[[str, list[Term]], list[str]],
+        grouping: Grouping | None = None,
     ) -> None:
         self._tables, self._complete, self._mapper = tables, complete, mapper
-        self._ignored_terms = ignored_terms
+        self._ignored_terms, self._grouping = ignored_terms, grouping
 
     def pool(
         self,
@@ -52,6 +55,7 @@ class Analyses:
         family: str = "gaussian",
         *,
         robust: bool = False,
+        groups: Asked = None,
         exponentiate: bool = False,
         level: float = 0.95,
     ) -> "pd.DataFrame":
@@ -59,17 +63,27 @@ class Analyses:
         tables = self._poolable()
         with self._workers() as mapper:
             model = bind_exactly(partial(Regression.bind, formula, family, robust), tables, mapper)
+            choice = self._clusters(groups, model.main_effects, mapper)
             design = AnalysisDesign(tables, model, find_basis(tables, model, 0, mapper))
-            fits = fit_all(design, mapper)
-        df_complete = min(fit.rows for fit in fits) - model.size
+            fits = fit_all(design, mapper, choice.clusters)
+        df_complete = complete_df(design, fits)
         pooled = pool_estimates(*by_term(design, fits), df_complete, terms=model.parameter_names, level=level)
         if exponentiate:
             _exponentiate(pooled)
-        pooled.attrs = {"formula": formula, "family": family, **self._caveats(model, fits)}
+        if choice.clusters:
+            pooled["groups"] = df_complete + 1.0
+        pooled.attrs = {"formula": formula, "family": family, **self._caveats(model, fits), **choice.attrs}
         return pooled
 
     def compare(
-        self, formula: str, null: str, family: str = "gaussian", *, method: str = "D1", robust: bool = False
+        self,
+        formula: str,
+        null: str,
+        family: str = "gaussian",
+        *,
+        method: str = "D1",
+        robust: bool = False,
+        groups: Asked = None,
     ) -> "pd.Series":
         import pandas as pd
 
@@ -83,29 +97,46 @@ class Analyses:
                 bind_exactly(partial(Regression.bind, text, family, robust), tables, mapper)
                 for text in (formula, null)
             )
+            choice = self._clusters(groups, model.main_effects, mapper)
+            if choice.clusters and method == "D3":
+                raise InputError(
+                    f"The rows are grouped by {choice.clusters.ids[0]!r}, and D3 has no cluster-robust form; "
+                    "use method='D1', or groups=[] to treat them as independent."
+                )
             design = AnalysisDesign(tables, model, find_basis(tables, model, 0, mapper))
             kept, added = comparison.split_coordinates(design, smaller, mapper)
-            fits = fit_all(design, mapper)
+            fits = fit_all(design, mapper, choice.clusters)
             test = (
                 comparison.d1(design, fits, added)
                 if method == "D1"
                 else comparison.d3(design, fits, kept, mapper)
             )
         result = pd.Series(test._asdict(), name=method, dtype=float)
+        if choice.clusters:
+            result["groups"] = complete_df(design, fits) + 1.0
         result.attrs = {"formula": formula, "null": null, "family": family, **self._caveats(model, fits)}
+        result.attrs |= choice.attrs
         return result
 
     def means(
-        self, columns: str | Sequence[str] | None = None, by: str | Sequence[str] = (), *, level: float = 0.95
+        self,
+        columns: str | Sequence[str] | None = None,
+        by: str | Sequence[str] = (),
+        *,
+        groups: Asked = None,
+        level: float = 0.95,
     ) -> "pd.DataFrame":
         check_level(level)
-        tables, groups = self._poolable(), [by] if isinstance(by, str) else list(by or ())
+        tables, by = self._poolable(), [by] if isinstance(by, str) else list(by or ())
         if columns is None:
-            columns = [column.name for column in tables.schema.modelled if column.name not in groups]
+            columns = [column.name for column in tables.schema.modelled if column.name not in by]
         subjects = [columns] if isinstance(columns, str) else list(columns)
         with self._workers() as mapper:
-            summary = bind_exactly(partial(Summary.bind, subjects, groups), tables, mapper)
-            return pooled_means(tables, summary, level, mapper)
+            summary = bind_exactly(partial(Summary.bind, subjects, by), tables, mapper)
+            choice = self._clusters(groups, summary.by, mapper)
+            pooled = pooled_means(tables, summary, level, mapper, choice.clusters)
+        pooled.attrs = choice.attrs
+        return pooled
 
     def analyze(
         self,
@@ -139,6 +170,17 @@ class Analyses:
         few = self._tables.schema.rows < _FEW_ROWS
         with single_threaded_blas(), nullcontext(map) if few else self._mapper() as mapper:
             yield mapper
+
+    def _clusters(self, asked: Asked, terms: Sequence[object], mapper: Mapper) -> Choice:
+        choice = choose(self._tables, self._grouping, asked, terms, mapper)
+        if choice.doubtful:
+            warnings.warn(
+                f"{choice.note} They may be too small; name the column to cluster by as `groups`, "
+                "or fit a model of your own with `analyze`.",
+                PoolingWarning,
+                stacklevel=4,
+            )
+        return choice
 
     def _caveats(self, model: Regression, fits: list[Fit]) -> dict[str, Any]:
         """Warn of what a reader of the result should know, and return it as attributes."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from micefleet.errors import InputError
 from micefleet.pooling.basis import survey
-from micefleet.pooling.fits import Fit, fit_all, loglik_at_slopes
+from micefleet.pooling.fits import Fit, complete_df, fit_all, loglik_at_slopes
 from micefleet.pooling.passes import AnalysisDesign
 from micefleet.pooling.regression import Regression
 from micefleet.pooling.rubin import adjusted_df
@@ -102,9 +102,14 @@ def d1(design: AnalysisDesign, fits: list[Fit], added: np.ndarray) -> Comparison
     contrasts = added.T
     if family is not None:
         contrasts = np.pad(np.kron(np.eye(family.scores), contrasts), [(0, 0), (0, family.extras)])
+    if fits[0].groups and len(contrasts) > complete_df(design, fits):
+        raise InputError(
+            f"A cluster-robust test of {len(contrasts):,} parameters needs more than "
+            f"{fits[0].groups:,} groups; test fewer terms."
+        )
     estimates = np.array([fit.parameters for fit in fits]) + (0 if family else design.basis.guess)
     covariances = np.array([contrasts @ fit.covariance @ contrasts.T for fit in fits])
-    return wald_test(estimates @ contrasts.T, covariances, min(fit.rows for fit in fits) - design.model.size)
+    return wald_test(estimates @ contrasts.T, covariances, complete_df(design, fits))
 
 
 def d3(design: AnalysisDesign, fits: list[Fit], kept: np.ndarray, mapper: Mapper) -> Comparison:

@@ -1,18 +1,21 @@
 """Fit an analysis model to each completed table, by least squares or maximum likelihood with no prior."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from micefleet.design.expressions import Values
 from micefleet.errors import InputError
 from micefleet.numerics.families import Family
 from micefleet.numerics.least_squares import least_squares
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.newton import Sums, likelihood_sums, maximise
 from micefleet.pooling.basis import find_basis
+from micefleet.pooling.clusters import Clusters
+from micefleet.pooling.group_totals import add_rows
 from micefleet.pooling.passes import AnalysisDesign, TableRows, Tile
 from micefleet.pooling.poolable import distinct_imputations
 from micefleet.tasks import Mapper
@@ -30,9 +33,18 @@ class Fit:
     #: Up to a constant that depends on the outcome alone.
     loglik: float
     rows: int
+    #: The inverse of the information, or for least squares of the cross-products.
+    bread: np.ndarray
+    #: How many the rows fall into, if the covariance is cluster-robust.
+    groups: int | None = None
 
 
-def fit_all(design: AnalysisDesign, mapper: Mapper) -> list[Fit]:
+def complete_df(design: AnalysisDesign, fits: list[Fit]) -> int:
+    """The degrees of freedom had no value been missing."""
+    return min(fit.groups - 1 if fit.groups else fit.rows - design.model.size for fit in fits)
+
+
+def fit_all(design: AnalysisDesign, mapper: Mapper, clusters: Clusters | None = None) -> list[Fit]:
     tables, family = design.tables, design.model.likelihood
     imputations = range(distinct_imputations(tables, design.model.columns))
     if family is None:
@@ -41,6 +53,9 @@ def fit_all(design: AnalysisDesign, mapper: Mapper) -> list[Fit]:
         start = family.start(design.basis.width, design.basis.margin) * design.model.intercept
         fits = design.each(partial(_fit_likelihood, family, start), imputations[:1], mapper)
         fits += design.each(partial(_fit_likelihood, family, fits[0].parameters), imputations[1:], mapper)
+    if clusters:
+        scores = [_GroupScores(design, fit.parameters) for fit in fits]
+        fits = clusters.totals(scores, mapper, partial(_clustered, design, clusters.ids[0], fits))
     return fits * (tables.m // len(fits))
 
 
@@ -105,7 +120,7 @@ def _fit_linear(rows: TableRows) -> Fit:
     covariance = bread * (fit.residual_squares / (count - width))
     if rows.design.model.robust:
         covariance = _sandwich(rows, fit.coefficients, bread, count)
-    return Fit(fit.coefficients, covariance, _linear_loglik(fit.residual_squares, count), count)
+    return Fit(fit.coefficients, covariance, _linear_loglik(fit.residual_squares, count), count, bread)
 
 
 def _sums(family: Family, parameters: np.ndarray, block: Tile) -> tuple[Sums, int]:
@@ -147,10 +162,10 @@ def _fit_likelihood(family: Family, start: np.ndarray, rows: TableRows) -> Fit:
     finite = converged and count * step @ step < 1e-3 and count > free.sum()
     if not finite or len(factor.active) < free.sum():
         raise _unidentified(rows, hessian + np.diag(~free * hessian.trace()))
-    covariance = factor.inverse()
+    covariance = bread = factor.inverse()
     if rows.design.model.robust:
-        covariance = _sandwich(rows, optimum + step, covariance, count)
-    return Fit(optimum + step, covariance, loglik, count)
+        covariance = _sandwich(rows, optimum + step, bread, count)
+    return Fit(optimum + step, covariance, loglik, count, bread)
 
 
 def _sandwich(rows: TableRows, parameters: np.ndarray, bread: np.ndarray, count: int) -> np.ndarray:
@@ -162,17 +177,70 @@ def _sandwich(rows: TableRows, parameters: np.ndarray, bread: np.ndarray, count:
 
 def _score_products(family: Family | None, parameters: np.ndarray, block: Tile) -> np.ndarray:
     """The sum over rows of each row's gradient times itself."""
-    matrix, y = block.matrix, block.y
     if family is None:
-        return matrix.gram((y - matrix.scores(parameters[None])[0]) ** 2)
+        return block.matrix.gram(_residuals(parameters, block) ** 2)
+    gradients = _gradients(family, parameters, block)
+    return gradients.T @ gradients
+
+
+def _residuals(parameters: np.ndarray, block: Tile) -> np.ndarray:
+    return block.y - block.matrix.scores(parameters[None])[0]
+
+
+def _gradients(family: Family | None, parameters: np.ndarray, block: Tile) -> np.ndarray:
+    """Shape (rows, parameters)."""
+    matrix, dense = block.matrix, block.matrix.dense()
+    if family is None:
+        return dense * _residuals(parameters, block)[:, None]
     coefficients, thresholds = family.split(parameters)
-    eta, dense = matrix.scores(coefficients), matrix.dense()
-    derivatives = family.derivatives(eta, y, thresholds)
+    derivatives = family.derivatives(matrix.scores(coefficients), block.y, thresholds)
     parts = [dense * score[:, None] for score in derivatives.scores]
     if derivatives.extras_by_row:
         parts.append(derivatives.extras_by_row().T)
-    gradients = np.hstack(parts)
-    return gradients.T @ gradients
+    return np.hstack(parts)
+
+
+@dataclass(frozen=True)
+class _GroupScores:
+    """Each group's gradient, and then whether any of its rows is analysed."""
+
+    design: AnalysisDesign
+    parameters: np.ndarray
+    cells = 1
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.design.model.columns
+
+    @property
+    def width(self) -> int:
+        return len(self.parameters) + 1
+
+    def divide(self, keys: np.ndarray, values: Values) -> np.ndarray:
+        return keys
+
+    def sums(self, values: Values, members: np.ndarray, groups: int) -> np.ndarray:
+        totals = np.zeros((groups, self.width))
+        for tile, rows in self.design.tiles_of(values):
+            gradients = _gradients(self.design.model.likelihood, self.parameters, tile)
+            add_rows(members[rows], np.ascontiguousarray(gradients), totals)
+            totals[members[rows], -1] = 1
+        return totals
+
+
+def _clustered(
+    design: AnalysisDesign, name: str, fits: list[Fit], imputation: int, totals: Iterator[np.ndarray]
+) -> Fit:
+    """The sandwich of the groups' gradients, with the small-sample factor that statsmodels uses."""
+    fit = fits[imputation]
+    meat, groups = np.zeros_like(fit.bread), 0
+    for some in totals:
+        meat += some[:, :-1].T @ some[:, :-1]
+        groups += int(np.count_nonzero(some[:, -1]))
+    if groups < 2:
+        raise InputError(f"The rows analysed are all in one group of {name!r}; give groups=[].")
+    factor = groups / (groups - 1) * (fit.rows - 1) / (fit.rows - design.model.size)
+    return replace(fit, covariance=fit.bread @ meat @ fit.bread * factor, groups=groups)
 
 
 def _unidentified(rows: TableRows, information: np.ndarray) -> InputError:

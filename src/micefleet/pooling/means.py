@@ -1,7 +1,7 @@
 """Pooled means and shares, overall or by group."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, product
@@ -13,9 +13,12 @@ from micefleet.design.expressions import Expression, Values, modelled_column
 from micefleet.design.factors import Levels, bind_levels
 from micefleet.errors import InputError
 from micefleet.grammar import Factor, Node, parse_expression
+from micefleet.pooling.clusters import Clusters
+from micefleet.pooling.group_totals import add_rows
 from micefleet.pooling.poolable import PoolableTables, distinct_imputations
 from micefleet.pooling.regression import usable_rows
 from micefleet.pooling.rubin import as_frame, combine, t_quantile
+from micefleet.sampler.identities import keys_within
 from micefleet.schema import Margin, Schema
 from micefleet.tasks import Mapper
 
@@ -87,11 +90,16 @@ class Summary:
         sources = [each.source if isinstance(each, Levels) else each for each in self.factors]
         return list(dict.fromkeys(name for source in sources for name in source.columns))
 
+    def cells_of(self, values: Values) -> np.ndarray:
+        """The number of each row's combination of the levels of `by`. NaN if it has none."""
+        cells = np.zeros(len(values[self.columns[0]]))
+        for factor in self.by:
+            cells = cells * len(factor.levels) + factor.codes(values)
+        return cells
+
     def moments(self, tables: PoolableTables, task: tuple[int, int]) -> Moments:
         values = tables.working(*task, self.columns)
-        group = np.zeros(len(values[self.columns[0]]))
-        for factor in self.by:
-            group = group * len(factor.levels) + factor.codes(values)
+        group = self.cells_of(values)
         parts = [self._moments_of(subject, values, group) for subject in self.subjects]
         return Moments(*map(np.hstack, zip(*parts, strict=True)))
 
@@ -122,7 +130,68 @@ def _merge(left: Moments, right: Moments) -> Moments:
     return Moments(rows, left.mean + gap * share, left.squares + right.squares + gap**2 * left.rows * share)
 
 
-def pooled_means(tables: PoolableTables, summary: Summary, level: float, mapper: Mapper) -> "pd.DataFrame":
+@dataclass(frozen=True)
+class _Deviations:
+    """Sums over a cluster's rows in one cell of `by`.
+
+    They are of each term's deviations from the cell's mean, of the rows that have each subject, of all the
+    rows, and of the cell's number, which the last two give back.
+    """
+
+    summary: Summary
+    #: Shape (cells, terms).
+    means: np.ndarray
+
+    @property
+    def columns(self) -> list[str]:
+        return self.summary.columns
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1] + len(self.summary.subjects) + 2
+
+    @property
+    def cells(self) -> int:
+        return len(self.means)
+
+    def divide(self, keys: np.ndarray, values: Values) -> np.ndarray:
+        cells = self.summary.cells_of(values)
+        return np.where(np.isnan(cells), np.nan, keys_within(keys, cells))
+
+    def sums(self, values: Values, members: np.ndarray, groups: int) -> np.ndarray:
+        cells, deviations, counts = np.zeros(groups, np.intp), [], []
+        cells[members], first = self.summary.cells_of(values), 0
+        for subject in self.summary.subjects:
+            x = subject.codes(values) if isinstance(subject, Levels) else subject.evaluate(values)
+            own, x, width = members[np.isfinite(x)], x[np.isfinite(x)], _terms_of(subject)
+            means = self.means[cells, first : (first := first + width)]
+            counts.append(np.bincount(own, minlength=groups))
+            if isinstance(subject, Levels):
+                hits = np.bincount(own * width + x.astype(np.intp), minlength=groups * width)
+                deviations.append(hits.reshape(groups, width) - counts[-1][:, None] * means)
+            else:
+                deviations.append(np.bincount(own, x - means[own, 0], groups))
+        rows = np.bincount(members, minlength=groups)
+        return np.column_stack([*deviations, *counts, rows, rows * cells])
+
+
+def _terms_of(subject: Expression | Levels) -> int:
+    return len(subject.levels) if isinstance(subject, Levels) else 1
+
+
+def _cluster_squares(summary: Summary, imputation: int, totals: Iterator[np.ndarray]) -> np.ndarray:
+    """Shape (2, cells, terms): the squares of the clusters' sums of `_Deviations`, and how many have rows."""
+    terms = len(summary.terms)
+    sums = np.zeros((summary.groups, terms + len(summary.subjects)))
+    for some in totals:
+        cells = np.rint(some[:, -1] / some[:, -2]).astype(np.intp)
+        add_rows(cells, np.hstack([some[:, :terms] ** 2, some[:, terms:-2] > 0]), sums)
+    return np.array([sums[:, :terms], sums[:, terms:].repeat(list(map(_terms_of, summary.subjects)), axis=1)])
+
+
+def pooled_means(
+    tables: PoolableTables, summary: Summary, level: float, mapper: Mapper, clusters: Clusters | None
+) -> "pd.DataFrame":
     import pandas as pd
 
     distinct, stripes = distinct_imputations(tables, summary.columns), tables.stripe_count
@@ -130,10 +199,17 @@ def pooled_means(tables: PoolableTables, summary: Summary, level: float, mapper:
     each = [reduce(_merge, islice(parts, stripes)) for _ in range(distinct)] * (tables.m // distinct)
     rows, means, squares = (np.reshape(field, (tables.m, -1)) for field in zip(*each, strict=True))
     names, are_shares = zip(*summary.terms, strict=True)
+    units = rows
+    if clusters:
+        deviations = [_Deviations(summary, moments.mean) for moments in each[:distinct]]
+        found = clusters.totals(deviations, mapper, partial(_cluster_squares, summary))
+        squares, units = np.reshape(found * (tables.m // distinct), (tables.m, 2, -1)).swapaxes(0, 1)
     with np.errstate(all="ignore"):
-        variances = np.where(rows > 1, squares / (rows - 1) / rows, np.nan)
-        pooled = combine(np.where(rows > 0, means, np.nan), variances, rows.min(axis=0) - 1.0, level)
+        variances = np.where(units > 1, squares / (units - 1) / rows * (units / rows), np.nan)
+        pooled = combine(np.where(rows > 0, means, np.nan), variances, units.min(axis=0) - 1.0, level)
         pooled["rows"] = rows.mean(axis=0)
+        if clusters:
+            pooled["groups"] = units.min(axis=0)
         for side, bound in zip(("ci_low", "ci_high"), _wilson_interval(pooled, level), strict=True):
             pooled[side] = np.where(np.tile(are_shares, summary.groups), bound, pooled[side])
     index = pd.Index(names, name="term")
@@ -148,7 +224,9 @@ def pooled_means(tables: PoolableTables, summary: Summary, level: float, mapper:
 def _wilson_interval(pooled: dict[str, np.ndarray], level: float) -> np.ndarray:
     """For shares: it stays within 0 and 1, and has some width even at either."""
     share, variance = pooled["estimate"], pooled["std_error"] ** 2
-    effective_rows = np.where(variance == 0, pooled["rows"], share * (1 - share) / variance)
+    effective_rows = np.where(
+        variance == 0, pooled.get("groups", pooled["rows"]), share * (1 - share) / variance
+    )
     pull = np.minimum(t_quantile(pooled["df"], level), 1e50) ** 2 / effective_rows
     margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return np.clip((share + pull / 2 + np.array([-margin, margin])) / (1 + pull), 0, 1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from micefleet.design.expressions import Values
 from micefleet.errors import InputError
 from micefleet.numerics.matrix import Matrix, Packed, padded
 from micefleet.numerics.sums import add
@@ -37,9 +38,15 @@ class AnalysisDesign:
     basis: Basis
 
     def blocks(self, imputation: int, stripe: int) -> Iterator[Tile]:
+        return (
+            tile for tile, _ in self.tiles_of(self.tables.working(imputation, stripe, self.model.columns))
+        )
+
+    def tiles_of(self, values: Values) -> Iterator[tuple[Tile, np.ndarray | slice]]:
+        """Each tile, and its rows among the values."""
         basis = self.basis
         loadings = np.pad(basis.loadings, [(0, 0), (0, padded(basis.width) - basis.width)])
-        for cells in self.model.tiles(self.tables, imputation, stripe):
+        for cells, rows in self.model.tiles_of(values):
             if not cells.size:
                 continue
             cells[:-1] -= basis.centre[:-1, None]
@@ -47,7 +54,7 @@ class AnalysisDesign:
             y = cells[-1] - basis.centre[-1]
             if self.model.likelihood is None:
                 y -= matrix.scores(basis.guess[None])[0]
-            yield Tile(matrix, y)
+            yield Tile(matrix, y), rows
 
     def each(
         self, job: Callable[["TableRows"], Result], imputations: Iterable[int], mapper: Mapper

@@ -31,6 +31,9 @@ class PoolableTables(Protocol):
     def working(self, imputation: int, stripe: int, names: Sequence[str]) -> Mapping[str, np.ndarray]:
         """Working values, with NaN in the cells that stay empty. They are only read."""
 
+    def keys(self, stripe: int, names: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """Under `key_of`, the keys of any columns. They are NaN where the input had a gap."""
+
 
 def distinct_imputations(tables: PoolableTables, names: Sequence[str]) -> int:
     """How many tables to analyse: one stands for all if none of these columns was imputed."""

@@ -62,6 +62,10 @@ class Regression:
     def factors(self) -> list[Numbers | Levels]:
         return [self.response, *(factor for term in self.terms for factor in term.factors)]
 
+    @property
+    def main_effects(self) -> list[Numbers | Levels]:
+        return [term.factors[0] for term in self.terms if len(term.factors) == 1]
+
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """The table's columns that the model reads."""
@@ -94,16 +98,21 @@ class Regression:
 
         Each has shape (columns, usable rows): a constant, the design columns, and the outcome.
         """
-        values = tables.working(imputation, stripe, self.columns)
+        return (cells for cells, _ in self.tiles_of(tables.working(imputation, stripe, self.columns)))
+
+    def tiles_of(self, values: Values) -> Iterator[tuple[np.ndarray, np.ndarray | slice]]:
+        """Each tile, and its rows among the values."""
         height = max(1024, min(16384, (1 << 19) // max(self.size, 1)))
         for first in range(0, len(values[self.columns[0]]), height):
-            yield self._tile({name: column[first : first + height] for name, column in values.items()})
+            rows = slice(first, first + height)
+            cells, kept = self._tile({name: column[rows] for name, column in values.items()})
+            yield cells, rows if kept is None else first + np.flatnonzero(kept)
 
-    def _tile(self, values: Values) -> np.ndarray:
+    def _tile(self, values: Values) -> tuple[np.ndarray, np.ndarray | None]:
         response = self.response
         y = response.codes(values)[None] if isinstance(response, Levels) else response.evaluate(values)
         parts = [term.evaluate(values) for term in self.terms]
-        cells = np.concatenate([np.ones_like(y), *parts, y])
+        cells, kept = np.concatenate([np.ones_like(y), *parts, y]), None
         if not np.isfinite(cells).all():
             sources = [(term.label, term.columns, part) for term, part in zip(self.terms, parts, strict=True)]
             sources.append((response.label, response.source.columns, y))
@@ -111,7 +120,7 @@ class Regression:
             cells = cells.compress(kept, axis=1)
         if self.family == "poisson":
             self._check_counts(cells[-1])
-        return cells
+        return cells, kept
 
     def _check_counts(self, y: np.ndarray) -> None:
         if (y < 0).any():

@@ -33,7 +33,9 @@ class Run:
 
     def __init__(self, store: Location, client: Any = None) -> None:
         self._stored = stored = StoredRun(store, client)
-        self._analyses = Analyses(stored.tables, stored.complete, stored.mapper, stored.ignored_terms)
+        self._analyses = Analyses(
+            stored.tables, stored.complete, stored.mapper, stored.ignored_terms, stored.grouping
+        )
 
     @property
     def m(self) -> int:
@@ -86,6 +88,7 @@ class Run:
         family: str = "gaussian",
         *,
         robust: bool = False,
+        groups: str | Sequence[str] | None = None,
         exponentiate: bool = False,
         level: float = 0.95,
     ) -> "pd.DataFrame":
@@ -99,6 +102,9 @@ class Run:
             The last level of a binomial outcome is the event. Ordinal is proportional odds.
         robust : bool
             Use sandwich (HC1) standard errors.
+        groups : str or list, optional
+            A column to make standard errors cluster-robust by, or ``[]`` for independent rows. By default
+            the run's outermost groups that number 30 or more and are not a term of the formula.
         exponentiate : bool
             Give `estimate`, `ci_low` and `ci_high` as odds or rate ratios. The rest stay on the log scale.
         level : float
@@ -109,15 +115,25 @@ class Run:
         DataFrame
             A row for each term, with the columns of `pool_estimates`. Its `attrs` hold `ignored_terms`,
             and for each imputation the `rows` analysed and the `rows_left_out` for an empty cell.
+            Cluster-robust errors add the number of `groups`; `attrs` has their column, and a `note`.
 
         Examples
         --------
         >>> run.pool("smoker ~ age + sex", family="binomial", exponentiate=True)  # doctest: +SKIP
         """
-        return self._analyses.pool(formula, family, robust=robust, exponentiate=exponentiate, level=level)
+        return self._analyses.pool(
+            formula, family, robust=robust, groups=groups, exponentiate=exponentiate, level=level
+        )
 
     def compare(
-        self, formula: str, null: str, family: str = "gaussian", *, method: str = "D1", robust: bool = False
+        self,
+        formula: str,
+        null: str,
+        family: str = "gaussian",
+        *,
+        method: str = "D1",
+        robust: bool = False,
+        groups: str | Sequence[str] | None = None,
     ) -> "pd.Series":
         """Test whether a model fits better than a smaller one, on the rows that the larger can use.
 
@@ -131,6 +147,8 @@ class Run:
             The pooled Wald test, or the pooled likelihood ratio test.
         robust : bool
             Use sandwich (HC1) covariances, for D1.
+        groups : str or list, optional
+            As for `pool`. D3 has no cluster-robust form.
 
         Returns
         -------
@@ -141,10 +159,15 @@ class Run:
         --------
         >>> run.compare("sbp ~ age + pain", "sbp ~ age")["p_value"]  # doctest: +SKIP
         """
-        return self._analyses.compare(formula, null, family, method=method, robust=robust)
+        return self._analyses.compare(formula, null, family, method=method, robust=robust, groups=groups)
 
     def means(
-        self, columns: str | Sequence[str] | None = None, by: str | Sequence[str] = (), *, level: float = 0.95
+        self,
+        columns: str | Sequence[str] | None = None,
+        by: str | Sequence[str] = (),
+        *,
+        groups: str | Sequence[str] | None = None,
+        level: float = 0.95,
     ) -> "pd.DataFrame":
         """Pool the means of numbers, and the shares of levels and conditions.
 
@@ -154,6 +177,8 @@ class Run:
             Columns, or expressions such as ``"bmi >= 30"``. By default every column but ids and `by`.
         by : str or list of str, optional
             Columns or conditions that form groups. An imputed row can change group between tables.
+        groups : str or list, optional
+            As for `pool`: the column to make standard errors cluster-robust by.
         level : float
             The coverage of the intervals, which for shares are Wilson's.
 
@@ -167,7 +192,7 @@ class Run:
         --------
         >>> run.means(["bmi", "pain"], by="sex")  # doctest: +SKIP
         """
-        return self._analyses.means(columns, by, level=level)
+        return self._analyses.means(columns, by, groups=groups, level=level)
 
     def analyze(
         self,

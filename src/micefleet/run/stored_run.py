@@ -17,6 +17,7 @@ from micefleet.pipeline.models import fit_digest
 from micefleet.pipeline.new_rows import plan_for_gaps
 from micefleet.pipeline.publication import completed_tables
 from micefleet.planning.congeniality import ignores
+from micefleet.sampler.groups import Grouping
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
 from micefleet.store.audit import read_audit
@@ -66,6 +67,11 @@ class StoredRun:
     @cached_property
     def tables(self) -> CompletedTables:
         return completed_tables(self.store, self.spec, self.prepared, self.m)
+
+    @property
+    def grouping(self) -> Grouping | None:
+        """A store with no plan has none, and is spared making one."""
+        return self.prepared.plan.grouping if self.prepared.stores_plan else None
 
     def complete(self, imputation: int) -> "pd.DataFrame":
         read = partial(self.tables.stripe, self.chain_number(imputation))

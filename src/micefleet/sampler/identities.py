@@ -76,6 +76,13 @@ def outermost_keys(ids: Sequence[str], values: Values, start: int) -> np.ndarray
     return keys
 
 
+def keys_within(keys: np.ndarray, outer: np.ndarray) -> np.ndarray:
+    """A key for each pair of a key and a whole number, such as another key. NaN where `keys` is."""
+    words = np.fmax(keys, 0).astype(np.uint64)
+    _mix(np.fmax(outer + 1, 0).astype(np.uint64), hashes := np.zeros(len(keys), np.uint64))
+    return np.where(np.isnan(keys), np.nan, _spread(words ^ hashes))
+
+
 def _spread(words: np.ndarray) -> np.ndarray:
     _mix(words, hashes := np.zeros(len(words), np.uint64))
     return (hashes >> np.uint64(11)).view(np.int64).astype(np.float64)

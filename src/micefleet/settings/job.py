@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, Self, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from micefleet.errors import suggestion
 from micefleet.limits import MAX_COLUMNS
-from micefleet.settings.imputation import FormulaText, Name, Settings
+from micefleet.settings.imputation import FormulaText, Name, Settings, as_list
 from micefleet.settings.job_file import read_yaml
 from micefleet.settings.strict import StrictModel, validate
 
@@ -114,6 +114,8 @@ class Pooled(StrictModel):
     """The kind of outcome."""
     robust: bool = False
     """Whether to use sandwich standard errors."""
+    groups: Annotated[tuple[Name, ...], BeforeValidator(as_list)] | None = None
+    """The column to make standard errors cluster-robust by. By default the run's; an empty list for none."""
     exponentiate: bool = False
     """Whether to report odds ratios or rate ratios."""
 

@@ -15,7 +15,7 @@ from micefleet.sampler.dealing import Dealing
 from micefleet.schema import Column, Margin, Schema, Stripe
 from micefleet.store.arrays import TEXT, Array
 from micefleet.store.checkpoints import Checkpoint, Part
-from micefleet.store.observed import ObservedCells, read_carried
+from micefleet.store.observed import ObservedCells, read_carried, read_keys
 
 _SAFE_NAME = re.compile(r"[A-Za-z0-9]([\w .-]{0,98}\w)?|_[A-Za-z0-9]\w{0,98}", re.ASCII)
 _TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -187,6 +187,13 @@ class CompletedTables:
             name: self.schema[name].to_working(*self._read(self.schema[name], imputation, stripe))
             for name in names
         }
+
+    def keys(self, stripe: int, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """NaN where the input had a gap, so that all the tables have the same groups."""
+        working = self.working(0, stripe, [name for name in names if self.schema[name].modelled])
+        for name in working.keys() & self.masks.keys():
+            working[name] = np.where(self.mask(name, stripe), np.nan, working[name])
+        return read_keys(self.store, self.schema, stripe, names, working)
 
     def mask(self, name: str, stripe: int) -> np.ndarray:
         start, stop = self.geometry.span(stripe)

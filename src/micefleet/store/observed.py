@@ -170,9 +170,7 @@ class ObservedCells:
             for place, column in enumerate(self.schema.modelled)
             if column.name in ids
         }
-        unread = [name for name in ids if name not in working]
-        carried = read_carried(self.store, number, unread) if unread else None
-        return {key_of(name): group_keys(self.schema[name], working, carried) for name in ids}
+        return read_keys(self.store, self.schema, number, ids, working)
 
     def stripe(self, number: int, dealing: Dealing | None) -> DealtStripe:
         (pieces, rows, places), geometry = self._whole(number), self.geometry
@@ -263,12 +261,21 @@ class ObservedCells:
 
     def _groups_in(self, dealing: Dealing, keyed: Sequence[str], blocks: range, number: int) -> _Shares:
         (pieces, _, places), start = self._whole(number), self.geometry.span(number)[0]
-        keys = self._keys(number, list(dict.fromkeys((*dealing.ids, *keyed))), pieces, places)
+        keys = self._keys(number, [*{*dealing.ids, *keyed}], pieces, places)
         rows, ends = dealing.deal(keys, start, len(places), blocks)
         cells, spans = places.take(rows), [slice(*each) for each in pairwise(ends.tolist())]
         columns = {name: values.take(cells) for name, values in self._held(pieces)}
         columns |= {name: values.take(rows) for name, values in keys.items()} | {IDENTITIES: rows + start}
         return {name: [values[span] for span in spans] for name, values in columns.items()}
+
+
+def read_keys(
+    store: Location, schema: Schema, stripe: int, ids: Sequence[str], working: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """`working` has those of the `ids` that are not carried."""
+    unread = [name for name in dict.fromkeys(ids) if name not in working]
+    carried = read_carried(store, stripe, unread) if unread else None
+    return {key_of(name): group_keys(schema[name], working, carried) for name in ids}
 
 
 def carried_bytes(table: pa.Table) -> bytes:

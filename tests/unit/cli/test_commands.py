@@ -11,6 +11,7 @@ from micefleet.cli.arguments import build_parser
 from micefleet.demo import FORMULA, TRUTH, clinic_table
 from micefleet.settings.job import load_job
 from tests.nights import files
+from tests.runs import VISITS, visits_table
 
 TABLE = clinic_table(400)
 SHORT = ("-m", 2, "--sweeps", 3)
@@ -81,6 +82,16 @@ def test_pool_prints_the_apis_numbers(micefleet_command, store):
         expected[["estimate", "ci_low"]].itertuples()
     )
     assert f"{expected.estimate['age']:.4g}" in micefleet_command("pool", store, "smoker ~ age", *flags).out
+
+
+def test_pool_says_what_its_errors_are_clustered_by(micefleet_command):
+    run = micefleet.impute(visits_table(), "visits", m=2, sweeps=1, **VISITS)
+    for flags, groups in ([], None), (["--groups", "patient"], "patient"), (["--no-groups"], []):
+        expected = run.pool("y ~ x", groups=groups)
+        terms = json.loads(micefleet_command("pool", "visits", "y ~ x", *flags, "--json").out)
+        assert [term["std_error"] for term in terms] == list(expected.std_error)
+        assert ("groups" in terms[0]) == (groups != [])
+    assert "cluster-robust by 'clinic'" in micefleet_command("pool", "visits", "y ~ x").out
 
 
 def test_export_never_replaces_unasked(micefleet_command, store):
