@@ -23,7 +23,7 @@ def timed(options, rows, *flags, shape="continuous", **cluster):
     return usage, row
 
 
-def memory(options):
+def memory(options, timed=timed):
     usage, row = timed(options, 20e6, "--workers", 2, "--memory-limit", "1GB")
     workers = [mb for mb in usage.children_mb if mb > WORKER_MB]
     yield row | {
@@ -33,7 +33,7 @@ def memory(options):
     }
 
 
-def growth(options):
+def growth(options, timed=timed):
     (small, first), (large, second) = timed(options, 1e6), timed(options, 10e6)
     yield first
     yield second | {"time per row": Figure(large.seconds / small.seconds / 10, "x", at_most=1.3)}

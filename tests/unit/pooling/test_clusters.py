@@ -120,7 +120,7 @@ def test_totals_of_many_scattered_groups_take_bounded_memory(monkeypatch):
 def test_new_rows_are_clustered_by_their_own_groups():
     table = visits_table()
     run = micefleet.impute(table, m=2, sweeps=1, block_rows=400, **VISITS)
-    new = table[table.clinic.isin([f"c{number}" for number in range(40)])]
+    new = table[table.clinic.isin([f"c{number}" for number in range(40)])].dropna()
     assert run.apply(new).pool("y ~ x")["groups"].tolist() == [40, 40]
 
 
