@@ -18,7 +18,15 @@ from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.effects import EffectsQuery, draw_mixed_model
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
-from micefleet.sampler.shard import EntriesQuery, Fill, Filled, Query, Question, RevealedQuery
+from micefleet.sampler.shard import (
+    EntriesQuery,
+    Fill,
+    Filled,
+    Query,
+    Question,
+    RevealedQuery,
+    with_enough_donors,
+)
 from micefleet.sampler.start import start_phases
 
 # Subtraction that leaves less than this share of a sum of squares has lost too many digits.
@@ -118,7 +126,8 @@ class Chain:
         weighed = gating and step.target.column.categorical and not method_named(draw.method).uses_donors
         weights = self._unanswered_weights(step, draw) if weighed else None
         key = derive_key(*identity)
-        return Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
+        fill = Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
+        return with_enough_donors(fill, self.plan, self.ask)
 
     def _draw_effects(self, step: Step, owner: str, training: "_Training") -> list[Record]:
         """Put a step's group effects in the design, and return the models that they came from."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ from micefleet.sampler.plan import Plan, Step
 
 #: Donors come from the shortest run of blocks expected to hold this many.
 POOL_ROWS = 32_000
+#: Where blocks hold whole groups, a run must really have half as many, from this many groups.
+POOL_GROUPS = 10
 #: The audit log gives shares for categories with at most this many levels.
 MOST_SHARES = 64
 Donations = dict[int, tuple[np.ndarray, ...]]
@@ -129,13 +131,44 @@ class Fill:
     entries: np.ndarray | None = None
     #: Whether every row is then made to keep its equations.
     reconciles: bool = False
+    #: How many runs of blocks have donors of their own, if `DonorsQuery` has settled it.
+    pools: int | None = None
 
     def groups(self, blocks: int) -> list[range]:
         """The runs of blocks that share their donors."""
         count = blocks
         if method_named(self.draw.method).uses_donors:
             count = max(1, blocks // -(-POOL_ROWS * blocks // max(self.draw.rows, 1)))
-        return even_ranges(blocks, count)
+        return even_ranges(blocks, self.pools or count)
+
+
+@dataclass(frozen=True)
+class DonorsQuery:
+    """A request for each block's donors, and the outermost groups that they come from."""
+
+    name: str
+    completed: bool
+
+    def answer(self, block: Block) -> list[tuple[int, int]]:
+        rows = block.cases(self.name, np.zeros(1, np.intp), completed=self.completed).rows
+        groups, donors = block.groups, np.zeros(len(block.x), bool)
+        donors[rows] = True
+        giving = np.logical_or.reduceat(donors.take(groups.order), groups.starts[0][:-1])
+        return [(len(rows), int(np.count_nonzero(giving)))]
+
+
+def with_enough_donors(fill: Fill, plan: Plan, ask: Callable[[Question], Any]) -> Fill:
+    """Where whole groups are missing, a block can have far fewer donors than its share, or none."""
+    pools = len(fill.groups(plan.blocks))
+    if not plan.dealing or pools == 1 or not method_named(fill.draw.method).uses_donors:
+        return fill
+    donors = np.array(ask(DonorsQuery(fill.name, fill.completed)))
+    while pools > 1:
+        firsts = [run.start for run in even_ranges(plan.blocks, pools)]
+        if (np.add.reduceat(donors, firsts) >= (POOL_ROWS // 2, POOL_GROUPS)).all():
+            break
+        pools //= 2
+    return replace(fill, pools=pools)
 
 
 def even_ranges(total: int, count: int) -> list[range]:

@@ -9,6 +9,7 @@ import pytest
 
 import micefleet
 from micefleet.planning.footprint import Capacity, estimate
+from micefleet.sampler import shard
 from micefleet.sampler.block import Memory
 from micefleet.sampler.groups import Grouping, Groups, key_of
 from micefleet.sampler.identities import group_keys
@@ -71,6 +72,19 @@ def test_each_draw_reaches_its_own_row_however_uneven_the_groups(monkeypatch, ki
     pd.testing.assert_frame_equal(completed.mask(table.isna()), table)
     assert (completed.y - table.x).abs().max() < 0.1
     assert run.verify().ok
+
+
+@pytest.mark.parametrize(("sites", "pools"), [(3, 1), (300, 6)])
+def test_a_block_whose_groups_have_nothing_observed_shares_the_donors_of_others(monkeypatch, sites, pools):
+    monkeypatch.setattr(shard, "POOL_ROWS", 15)
+    runs, pool = set(), shard.Shard.pool
+    monkeypatch.setattr(shard.Shard, "pool", lambda own, fill, run: runs.add(run) or pool(own, fill, run))
+    table = sized([60] * 3 + [7] * 297)
+    table["y"] = table.y.where(table.site < sites)
+    columns = {"site": {"kind": "id"}, "y": {"method": "pmm"}}
+    run = micefleet.impute(table, groups="site", columns=columns, **QUICK)
+    assert run.complete(0).y.corr(table.x) > 0.95
+    assert len(runs) == pools
 
 
 def test_rows_with_no_id_are_spread_over_the_blocks():
