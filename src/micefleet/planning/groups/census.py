@@ -13,8 +13,8 @@ from micefleet.sampler.groups import KEYS
 
 # Values held at once. A table with more groups is read several times, for a range of keys each.
 _MOST_HELD = 6_000_000
-# Minus the logarithm of the chance that independent rows would agree as these do.
-_BEYOND_CHANCE = 10
+#: Minus the logarithm of the chance that independent rows would agree as these do.
+BEYOND_CHANCE = 10
 
 
 def constant_in(values: Values, ids: tuple[str, ...], level: int, names: Sequence[str]) -> list[str]:
@@ -22,16 +22,16 @@ def constant_in(values: Values, ids: tuple[str, ...], level: int, names: Sequenc
     groups = numbered(joint_keys(values, ids[: level + 1]))
     # The rows of one inner group are no evidence about the outer.
     units = numbered(joint_keys(values, ids)) if level + 1 < len(ids) else np.arange(len(groups))
-    return [name for name in names if agreement(groups, values[name], units) >= _BEYOND_CHANCE]
+    return [name for name in names if agreement(groups, values[name], units) >= BEYOND_CHANCE]
 
 
 def agreement(groups: np.ndarray, cells: np.ndarray, units: np.ndarray) -> float:
-    """Minus the logarithm of the chance that each group's `units` have one value; 0 if any has two."""
+    """Minus the logarithm of the chance that each group's `units` have one value; -1 if any has two."""
     seen = np.flatnonzero(~np.isnan(cells))
     usual = np.empty(len(groups))
     usual[groups[seen]] = cells[seen]
     if not len(seen) or (usual[groups[seen]] != cells[seen]).any():
-        return 0.0
+        return -1.0
     seen = seen[np.unique(units[seen], return_index=True)[1]]
     _, kinds, counts = np.unique(cells[seen], return_inverse=True, return_counts=True)
     repeats = 1 - 1 / np.bincount(groups[seen])[groups[seen]]

@@ -40,6 +40,12 @@ def numbered(*keys: np.ndarray) -> np.ndarray:
     return numbers
 
 
+def estimated_groups(keys: np.ndarray) -> float:
+    """In the whole table, from a sample of those with the lowest keys."""
+    keys = np.unique(keys[~np.isnan(keys)])
+    return len(keys) * KEYS / keys[-1] if len(keys) and keys[-1] < KEYS / 2 else len(keys)
+
+
 def _begins(*ordered: np.ndarray) -> np.ndarray:
     begins = np.arange(len(ordered[0])) == 0
     for each in ordered:

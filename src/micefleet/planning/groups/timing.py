@@ -1,0 +1,186 @@
+"""The column that orders each group's rows, or all the rows of a table that is one series."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from micefleet.design.expressions import Values
+from micefleet.planning.groups.likeness import bar
+from micefleet.planning.groups.measures import Measures, centred, means, sums
+from micefleet.planning.groups.sample import joint_keys, numbered, quota_for, take
+from micefleet.planning.rows import ObservedRows, Sample
+from micefleet.sampler.groups import Grouping
+from micefleet.schema import Column, Margin, Schema
+
+# As shares of the rows: the most gaps in a time, and the most ties, within groups and in a series.
+_GAPS, _TIES, _SERIES_TIES = 0.05, 0.05, 0.01
+# The least correlation of neighbours: along a clock, along any other number, and in a series.
+_ALONG_CLOCK, _ALONG_NUMBER, _IN_SERIES = 0.02, 0.05, 0.2
+# Rows in a run of neighbouring times, within which whatever all groups share is taken as even.
+_RUN = 50
+_FEWEST_DROPOUTS = 15
+_MOST_RESAMPLED = 4
+_HOUR = 3600
+
+
+def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | None:
+    """A date that no two rows share, along which residuals are correlated beyond any calendar."""
+    names = [
+        column.name
+        for column in schema.modelled
+        if column.kind == "datetime"
+        and _may_be_time(column, schema)
+        and np.mean(np.diff(np.sort(values[column.name])) == 0) <= _SERIES_TIES
+    ]
+    if schema.rows < _RUN or not any(each.missing and each.name not in names for each in schema.modelled):
+        return None
+    whole = len(next(iter(values.values()))) == schema.rows
+    runs = dict.fromkeys(names, values) if whole else _runs(schema, Grouping((), ()), rows, names)
+    for name, own in runs.items():
+        times = own[name][order := np.argsort(own[name])[: np.count_nonzero(~np.isnan(own[name]))]]
+        if np.mean(np.diff(times) == 0) > _SERIES_TIES:
+            continue
+        hours, days = times // _HOUR % 24, times // (24 * _HOUR) % 7
+        calendar = [each == value for each in (hours, days) for value in np.unique(each)[1:]]
+        cells = _residuals(schema, {key: each[order] for key, each in own.items()}, names, calendar)
+        correlations, z = serial_correlation(np.arange(len(times)) // _RUN, times, cells, True)
+        if ((correlations > _IN_SERIES) & (z > bar(len(cells) * len(names)) + 1)).any():
+            return name
+    return None
+
+
+def group_time(
+    schema: Schema,
+    margins: Mapping[str, Margin],
+    grouping: Grouping,
+    rows: ObservedRows,
+    sample: Sample,
+    cut: bool,
+) -> str | None:
+    """`sample` has whole groups, unless they were `cut`. A number that crosses them may be the time."""
+    groups = numbered(joint_keys(sample.values, grouping.ids))
+    names = [
+        column.name
+        for column in schema.modelled
+        if column.name not in grouping.ids
+        and _may_be_time(column, schema)
+        and _is_untied(groups, sample.values[column.name])
+    ]
+    clocks = [name for name in names if _is_clock(schema[name], margins[name], groups, sample.values[name])]
+    names = sorted(names, key=lambda name: name not in clocks)[: 2 * _MOST_RESAMPLED]
+    runs = _runs(schema, grouping, rows, names) if cut else dict.fromkeys(names, sample.values)
+    merits = {}
+    for name, values in runs.items():
+        groups, times = numbered(joint_keys(values, grouping.ids)), values[name]
+        if not _is_untied(groups, times):
+            continue
+        order = np.lexsort((times, groups))
+        order = order[~np.isnan(times[order])]
+        groups, times, values = (
+            groups[order],
+            times[order],
+            {key: each[order] for key, each in values.items()},
+        )
+        is_clock = name in clocks
+        # Clocks follow each other, whatever the rows are like.
+        cells = _residuals(schema, values, [*grouping.keyed, *(clocks if is_clock else [name])], [])
+        correlations, z = serial_correlation(
+            groups, times, _without_trend(groups, times, cells), not is_clock
+        )
+        least = _ALONG_CLOCK if is_clock else _ALONG_NUMBER
+        z = z[(correlations > least) & (z > bar(len(cells) * len(names)))]
+        if len(z) or (is_clock and _has_dropout(schema, groups, values)):
+            ties = np.count_nonzero((np.diff(groups) == 0) & (np.diff(times) == 0))
+            flawless = not ties and not schema[name].missing
+            merits[name] = is_clock, flawless, schema[name].kind == "datetime", z.max(initial=0)
+    return max(merits, key=merits.__getitem__, default=None)
+
+
+def _may_be_time(column: Column, schema: Schema) -> bool:
+    return column.kind not in ("nominal", "binary") and column.missing <= _GAPS * schema.rows
+
+
+def _runs(schema: Schema, grouping: Grouping, rows: ObservedRows, names: list[str]) -> dict[str, Values]:
+    quotas = [quota_for(schema, replace(grouping, time=name), rows) for name in names[:_MOST_RESAMPLED]]
+    samples = take(quotas, rows, grouping.ids) if quotas else []
+    return {name: sample.values for name, sample in zip(names, samples, strict=False)}
+
+
+def _is_untied(groups: np.ndarray, times: np.ndarray) -> bool:
+    repeats = len(groups) - groups.max() - 1
+    return bool(repeats and len(groups) - numbered(groups, times).max() - 1 <= _TIES * repeats)
+
+
+def _is_clock(column: Column, margin: Margin, groups: np.ndarray, times: np.ndarray) -> bool:
+    """A date, a schedule that the groups share, a count in even steps, or what the input is sorted by."""
+    if column.kind == "datetime" or len(margin.support) <= 2 * np.bincount(groups).max() < _RUN * 4:
+        return True
+    as_given, by_time = (
+        np.diff(times[order])[np.diff(groups[order]) == 0]
+        for order in (np.argsort(groups, kind="stable"), np.lexsort((times, groups)))
+    )
+    even = np.unique(by_time[by_time > 0], return_counts=True)[1].max(initial=0) > 0.5 * len(by_time)
+    return bool(even or np.mean(as_given < 0) < 0.02)
+
+
+def _residuals(schema: Schema, values: Values, without: list[str], extra: list[np.ndarray]) -> np.ndarray:
+    """Of the incomplete columns, if there are any."""
+    measures = Measures.of(schema, values, without, extra)
+    incomplete = measures.among({each.name for each in schema.modelled if each.missing})
+    return measures.residuals[incomplete] if incomplete.any() else measures.residuals
+
+
+def _without_trend(groups: np.ndarray, times: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Less the course in time that all groups share, which curves can follow."""
+    runs = np.searchsorted(np.sort(times), times)
+    if len(np.unique(runs)) * 8 > len(runs):
+        runs //= _RUN
+    runs, trend = numbered(runs), np.zeros_like(cells)
+    offsets = np.nan_to_num(centred(runs, times[None])) * ~np.isnan(cells)
+    # Groups that are seen at different times pull the two sets of means apart, so they are fitted in turn.
+    for _ in range(4):
+        left = centred(groups, cells - trend)
+        slopes = sums(runs, left * offsets) / (sums(runs, offsets**2) + 1e-300)
+        trend += np.nan_to_num(means(runs, left)[0])[:, runs] + slopes[:, runs] * offsets
+    return cells - trend
+
+
+def serial_correlation(
+    groups: np.ndarray, times: np.ndarray, cells: np.ndarray, lines: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """How much more neighbours agree than chance would have it, and that in standard errors.
+
+    Rows come by group and time. Each group's mean is taken out and, with `lines`, its own slope too.
+    """
+    correlations, z = np.zeros((2, len(cells)))
+    for place, own in enumerate(cells):
+        seen = np.flatnonzero(~np.isnan(own))
+        seen = seen[np.bincount(groups[seen])[groups[seen]] > 2 + lines]
+        if not len(seen):
+            continue
+        members = np.unique(groups[seen], return_inverse=True)[1]
+        sizes, follows = np.bincount(members), np.diff(members) == 0
+        left, steps = centred(members, np.array([own[seen], times[seen]]))
+        steps *= lines / np.sqrt(np.bincount(members, steps**2) + 1e-300)[members]
+        left -= steps * np.bincount(members, steps * left)[members]
+        products, overlaps = sums(
+            members[1:], follows * np.array([left[1:] * left[:-1], steps[1:] * steps[:-1]])
+        )
+        squares = np.bincount(members, left**2)
+        # Taking out a mean and a line leaves neighbours this much at odds.
+        excess = products + ((sizes - 1) / sizes + overlaps) * squares / (sizes - 1 - lines)
+        correlations[place] = excess.sum() / max(squares.sum(), 1e-3 * len(seen))
+        noise = min(excess @ excess if len(sizes) > 30 else np.inf, follows @ (left[1:] * left[:-1]) ** 2)
+        z[place] = excess.sum() / np.sqrt(noise + 1e-300)
+    return correlations, z
+
+
+def _has_dropout(schema: Schema, groups: np.ndarray, values: Values) -> bool:
+    """Whether some column's gaps, once begun, last to the group's end."""
+    follows = np.diff(groups) == 0
+    for name in (each.name for each in schema.modelled if each.missing):
+        changes = np.diff(np.isnan(values[name]).astype(np.int8))[follows]
+        if (leaving := (changes > 0).sum()) >= _FEWEST_DROPOUTS and (changes < 0).sum() <= 0.2 * leaving:
+            return True
+    return False
