@@ -35,7 +35,7 @@ class MiceImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         As in scikit-learn's imputers. A column with no observed value in `fit` is dropped, with a warning.
         If True it stays, and its gaps get 0, or "missing_value" among labels.
     settings
-        Any other settings of `micefleet.impute`.
+        Any other settings of `micefleet.impute`. `groups` is `[]` by default.
 
     Examples
     --------
@@ -85,9 +85,9 @@ class MiceImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         seed = self.random_state
         seed = int(seed) if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
         own: dict[str, Any] = {"m": 1, "seed": seed, "sweeps": self.sweeps, "methods": self.methods or {}}
-        run = api.impute(
-            _keyed(frame), **(self.settings or {}) | own, columns=columns | {_ROW: {"kind": "id"}}
-        )
+        # Groups would tie a row's result to the rows beside it, and their ids would keep their gaps.
+        settings: dict[str, Any] = {"groups": ()} | (self.settings or {})
+        run = api.impute(_keyed(frame), **settings | own, columns=columns | {_ROW: {"kind": "id"}})
         self.models_ = replace(run._models, id_column=_ROW)
         self.empty_features_ = empty
         return self

@@ -1,6 +1,7 @@
 """`micefleet inspect`, and the job file that it drafts."""
 
 import re
+import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from micefleet.errors import InputError
 from micefleet.locations import Location
 from micefleet.orchestration.checks import column_types
 from micefleet.planning.footprint import readable
+from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Schema
 from micefleet.settings import Settings
 from micefleet.settings.job_file import to_yaml
@@ -43,7 +45,8 @@ def inspect(options: Namespace) -> None:
     if options.write:
         Path(options.write).parent.mkdir(parents=True, exist_ok=True)
         Path(options.write).write_text(
-            draft_job(options.input, found.schema, settings, found.plan.found), encoding="utf-8"
+            draft_job(options.input, found.schema, settings, found.plan.found, found.plan.grouping),
+            encoding="utf-8",
         )
     if options.json:
         display.show_json(
@@ -51,12 +54,16 @@ def inspect(options: Namespace) -> None:
                 "rows": rows,
                 "columns": columns,
                 "found": found.plan.found,
+                **_as_settings(found.plan.grouping),
                 **{name: getattr(needs, name) for name in _SIZES},
             }
         )
         return
     display.show(f"{rows:,} rows and {len(columns):,} columns\n")
     display.show_rows([_with_share(column, rows) for column in columns])
+    if found.plan.grouping and found.plan.grouping.found:
+        display.show("\nFound, as the settings groups and time take them:")
+        display.show(textwrap.indent(to_yaml(_as_settings(found.plan.grouping)), "  ").rstrip())
     if found.plan.found:
         display.show("\nFound, as the settings pin and ignore take them:\n  " + "\n  ".join(found.plan.found))
     display.show(
@@ -75,13 +82,28 @@ def _with_share(column: dict[str, Any], rows: int) -> dict[str, Any]:
     }
 
 
-def draft_job(table: str, schema: Schema, settings: Settings, found: Sequence[str] = ()) -> str:
-    """A job that holds later nights to the kinds, levels, types, shapes and rules of this one."""
+def _as_settings(grouping: Grouping | None) -> dict[str, Any]:
+    return {"groups": list(grouping.keyed if grouping else ()), "time": grouping.time if grouping else None}
+
+
+def draft_job(
+    table: str,
+    schema: Schema,
+    settings: Settings,
+    found: Sequence[str] = (),
+    grouping: Grouping | None = None,
+) -> str:
+    """A job that holds later nights to the kinds, levels, types, groups, shapes and rules of this one."""
     chosen = settings.model_dump(mode="json", exclude_defaults=True)
     overrides, types = chosen.pop("columns", {}), column_types(schema)
     pinned = {
         column.name: _pinned(column, schema.rows, overrides.get(column.name, {})) for column in schema.columns
     }
+    if grouping and set(grouping.imputed).isdisjoint(grouping.found):
+        chosen |= {key: each for key, each in _as_settings(grouping).items() if each is not None}
+    elif grouping:
+        # Declared ids would keep their gaps. So these are found again, which a number's kind would prevent.
+        pinned |= {name: overrides.get(name, {}) for name in grouping.keyed if not schema[name].categorical}
     job = {
         "input": re.sub(r"(?<==)\d{4}-\d\d-\d\d(?=/|$)", "{date}", str(Location.parse(table))),
         "output": "imputed/date={date}/",

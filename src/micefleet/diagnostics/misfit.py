@@ -228,7 +228,7 @@ class Misfit:
                 "group_codes",
                 f"its model takes {listed(map(repr, coded))} for a quantity, but the values act as groups, "
                 f"worth at least {curved[coded[0]]:.0%} of the residual variance; set the kind of "
-                f"{coded[0]!r} to nominal, or to ordinal if its values have an order",
+                f"{coded[0]!r} to nominal, or to ordinal if its values have an order, or list it in groups",
                 {"columns": coded, "share": float(curved[coded[0]])},
             )
         if smooth := [other for other in worst if other not in coded]:

@@ -89,11 +89,13 @@ class Unobserved:
         if gate and present:
             gate = f"({present.text}) and {gate}"
         remedy = f"set its only_where to {gate!r}" if gate else "rename so that only_where can say so"
+        how, otherwise = "from other rows", f"list {category!r} in groups, or collect some rows that have it"
+        if self.plan.grouping and category in self.plan.grouping.keyed:
+            how, otherwise = "as for a new group", "nothing is amiss"
         return Note(
             "never_at_level",
             f"it is never observed where {category!r} is {listed(map(repr, labels))}, yet it was filled "
-            f"there from other rows; if it does not apply there, {remedy}, and otherwise collect some rows "
-            "that have it",
+            f"there {how}; if it does not apply there, {remedy}, and otherwise {otherwise}",
             {"predictor": category, "levels": labels, "only_where": gate},
         )
 

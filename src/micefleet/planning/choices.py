@@ -10,6 +10,7 @@ from micefleet.design.expressions import Expression, level_code
 from micefleet.errors import InputError
 from micefleet.methods import DEFAULT_METHODS, method_named
 from micefleet.notes import Note
+from micefleet.planning.groups.declared import check_declared
 from micefleet.planning.relations.labels import read_labels
 from micefleet.sampler.plan import Rule
 from micefleet.schema import Column, Margin, Schema
@@ -34,6 +35,7 @@ def check_choices(schema: Schema, settings: Settings) -> None:
         schema[name]
         if settings.visit_order.count(name) > 1:
             raise InputError(f"Column {name!r} is twice in visit_order; list it once.")
+    check_declared(schema, settings)
     bind_rules(schema, settings)
     bind_fit_where(schema, settings)
     read_labels(settings.pin, schema, "pin")

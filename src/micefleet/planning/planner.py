@@ -17,7 +17,7 @@ from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.groups.effects import add_effects
 from micefleet.planning.groups.finding import find_grouping
-from micefleet.planning.groups.roles import with_rules
+from micefleet.planning.groups.roles import with_notes, with_rules
 from micefleet.planning.groups.sample import sample_groups
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.relations.adoption import Ruled, adopt_rules
@@ -42,13 +42,15 @@ def make_plan(
     rows: ObservedRows,
     every_column: bool = False,
     moves: bool = True,
+    fit: Plan | None = None,
 ) -> Plan:
     """With `every_column`, complete columns get a model too, as filling new rows needs.
 
     Without `moves` each step is a column's own, as in the logs of a store of format 1.
+    The groups of a `fit` to the same rows are taken as they are.
     """
     sample = cache(partial(rows.sample, schema))
-    grouping = find_grouping(schema, margins, settings, rows, sample)
+    grouping = fit.grouping if fit else find_grouping(schema, margins, settings, rows, sample)
     ruled = adopt_rules(
         schema, margins, settings, rows, sample, every_column, grouping.unfilled if grouping else ()
     )
@@ -65,7 +67,7 @@ def make_plan(
     )
     if not grouping:
         return plan
-    plan = replace(plan, grouping=grouping, dealing=dealing)
+    plan = with_notes(replace(plan, grouping=grouping, dealing=dealing), grouping)
     return add_effects(plan, sample_groups(schema, grouping, rows), rows) if plan.steps else plan
 
 

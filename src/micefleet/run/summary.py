@@ -41,6 +41,7 @@ def _column_lines(described: Mapping[str, Any], left: int, given: ColumnSettings
     if left:
         why = "outside only_where" if given.only_where else "derive has no value there"
         why = f"it is carried through, as {said}" if carried else why
+        why = why if carried or described["method"] else "ids of groups are not imputed"
         yield f"Column {name!r} still has {counted(left, 'gap')}: {why}."
     if said and not (left and carried):
         yield f"Column {name!r}: {'carried through, as ' * carried}{said}."

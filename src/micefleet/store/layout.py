@@ -143,7 +143,7 @@ def plan_from_cells(
     rows = ObservedCells(store, spec.schema, spec.geometry).rows(mapper)
     pins = dict.fromkeys((*spec.settings.pin, *(fit.found if fit else ())))
     settings = spec.settings.model_copy(update={"pin": tuple(pins)})
-    plan = make_plan(spec.schema, margins, settings, rows, every_column=bool(fit), moves=bool(fit))
+    plan = make_plan(spec.schema, margins, settings, rows, every_column=bool(fit), moves=bool(fit), fit=fit)
     # The fit's checkpoints can be read only into the blocks that wrote them.
     return replace(plan, blocks=fit.blocks, dealing=fit.dealing) if fit else plan
 

@@ -16,6 +16,7 @@ from micefleet.settings import ColumnSettings, Settings
 FEWEST_GROUPS = 8
 # The most gaps, as a share of the rows: of labels, of numbers like serial numbers, and of other numbers.
 _LABEL_GAPS, _SERIAL_GAPS, _NUMBER_GAPS = 0.1, 0.3, 0.02
+_ONE_BLOCK_CELLS = 10_000_000
 _NEVER_IDS = ("free_text", "unobserved", "unsuited_type")
 
 
@@ -25,6 +26,11 @@ class Candidate:
     #: A column that is carried through; a category of many or of few labels; many whole numbers that are
     #: evenly spread; or other whole numbers, which are more often a measurement.
     form: Literal["carried", "labels", "category", "serial", "number"]
+
+
+def fits_one_block(schema: Schema) -> bool:
+    """A series or a few groups are one block, which one worker must hold whole."""
+    return schema.rows * len(schema.modelled) <= _ONE_BLOCK_CELLS
 
 
 def is_to_be_filled(given: ColumnSettings) -> bool:
@@ -61,7 +67,8 @@ def candidates(
         elif column.kind == "nominal":
             if column.missing <= _LABEL_GAPS * schema.rows:
                 many = np.count_nonzero(margins[name].counts) > MOST_INDICATORS
-                yield Candidate(name, "labels" if many else "category")
+                if many or fits_one_block(schema):
+                    yield Candidate(name, "labels" if many else "category")
         elif not given.kind and _may_be_numbering(column, margins[name], schema.rows):
             points = np.unique(values[name][~np.isnan(values[name])])
             if len(points) > MOST_INDICATORS and _is_even(points):
@@ -91,4 +98,4 @@ def _is_even(points: np.ndarray) -> bool:
     """Of a measurement's distinct values, most are near the middle or at the low end."""
     inner = points[len(points) // 50 : len(points) - len(points) // 50]
     shares = (inner - inner[0]) / (inner[-1] - inner[0])
-    return bool(np.abs(shares - np.linspace(0, 1, len(inner))).max() < 0.06 + len(inner) ** -0.5)
+    return bool(np.abs(shares - np.linspace(0, 1, len(inner))).max() < 0.05 + 0.6 * len(inner) ** -0.5)

@@ -18,9 +18,11 @@ from micefleet.settings import Settings
 
 # Shares of a measure's variance: worth a group effect; enough to make an id of a doubtful number;
 # and following a number smoothly, which shows that to be a measurement.
-_WEAK, _STRONG, _FOLLOWS = 0.01, 0.15, 0.25
-# The least share of rows that repeat a value: of labels, and of numbers.
-_REPEATS, _NUMBER_REPEATS = 0.05, 0.2
+_WEAK, _STRONG, _FOLLOWS = 0.01, 0.1, 0.25
+# The least share of rows that repeat a value: of labels, of serial numbers, and of other numbers.
+_REPEATS, _NUMBER_REPEATS, _DOUBTFUL_REPEATS = 0.05, 0.2, 0.5
+# A value with this many times the mean number of rows marks a measurement.
+_HEAP = 12
 # Shapes give a number with so few values, each with so many rows, an indicator for each.
 _FEW_VALUES, _COMMON = 24, 50
 # A category needs so many levels that have a column, or at which it is constant, to learn their spread.
@@ -65,7 +67,7 @@ class Evidence:
         return float((parts[several] == 1).mean()) if several.any() else 1.0
 
     def strength(self, candidate: Candidate, known: Mapping[str, bool]) -> float:
-        """0 if it is no group. `known` tells of each known id whether its groups lie within the candidate's."""
+        """0 if it is no group. `known` tells of each known id whether the candidate holds its groups."""
         name, form = candidate.name, candidate.form
         if form == "category":
             return 1e-3 * self._needs_effects(name, list(known))
@@ -73,6 +75,8 @@ class Evidence:
         sizes, is_number = np.bincount(groups[rows]), form in ("serial", "number")
         repeats = 1 - np.count_nonzero(sizes) / max(len(rows), 1)
         if (sizes > 1).sum() < FEWEST_GROUPS or repeats < (_NUMBER_REPEATS if is_number else _REPEATS):
+            return 0.0
+        if form == "number" and (repeats < _DOUBTFUL_REPEATS or sizes.max() * (1 - repeats) > _HEAP):
             return 0.0
         rows = rows[sizes[groups[rows]] > 1] if is_number else rows
         units, constant, varying, cells = self._beyond(name, groups, known)
@@ -89,7 +93,9 @@ class Evidence:
             found = self._is_numbering(candidate, rows, points, groups, constant, cells[alike], varying)
         else:
             # Rules keep the labels that another label fixes.
-            found = alike.any() or bool(constant if form == "carried" else self._gappy_numbers(constant))
+            found = bool(alike.any()) or bool(
+                constant if form == "carried" else self._gappy_numbers(constant)
+            )
         return found * _TRUST[form] * repeats * (shares[alike].sum() + len(constant))
 
     def has_effect(self, name: str, other: str) -> bool:
@@ -152,7 +158,7 @@ class Evidence:
     ) -> bool:
         """Whether neighbouring values differ as distant ones do, which no curve would make them."""
         variances, z = roughness(groups, points, without_periods(points, groups, alike))
-        rough = z > bar(self._tests * np.count_nonzero(varying))
+        rough = z > bar(self._tests * int(varying.sum()))
         constant = [name for name in constant if self._is_erratic(name, rows, points, groups)]
         if candidate.form == "serial":
             return bool(rough.any() or constant)
@@ -224,15 +230,13 @@ class Evidence:
         names: Sequence[str] | None = None,
         units: np.ndarray | None = None,
     ) -> bool:
+        """Whether some groups lack a column wholly, though even the worst of the others would show it."""
         sizes = np.bincount(groups if units is None else groups[np.unique(units, return_index=True)[1]])
+        lengths, large = np.bincount(groups), sizes >= _UNOBSERVED_ROWS
         for name in self._gappy if names is None else names:
-            gaps = np.isnan(self.values[name][rows])
-            empty = np.bincount(groups, ~gaps) == 0
-            most = sizes[empty].max(initial=0)
-            if (
-                (~empty).sum() >= _OBSERVED_LEVELS
-                and most >= _UNOBSERVED_ROWS
-                and gaps.mean() ** most < _UNOBSERVED_CHANCE
-            ):
-                return True
+            gaps = np.bincount(groups, np.isnan(self.values[name][rows]))
+            if (showing := large & (gaps < lengths)).sum() >= _OBSERVED_LEVELS:
+                worst = ((gaps + 1) / (lengths + 2))[showing].max()
+                if worst ** sizes[large & ~showing].sum() < _UNOBSERVED_CHANCE:
+                    return True
         return False

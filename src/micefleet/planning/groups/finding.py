@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from micefleet.errors import InputError
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.groups.candidates import is_to_be_filled
 from micefleet.planning.groups.census import census, constant_in
@@ -67,6 +68,10 @@ def _surveyed(
     sizes = np.bincount(numbered(joint_keys(values, ids)))
     expected = max(estimated_groups(values[key_of(ids[0])]), schema.rows / sizes.mean() * (len(ids) > 1))
     counted = census(rows, levels, expected)
+    if not counted[-1][0]:
+        raise InputError(
+            f"Column {ids[-1]!r} holds no text or numbers, so it cannot name groups; convert it."
+        )
     grouping = replace(
         grouping,
         counts=tuple(count for count, _ in counted),

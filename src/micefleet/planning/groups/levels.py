@@ -48,6 +48,9 @@ class _Samples:
     def within(self, name: str, other: str) -> bool:
         return self.of[name].share_within(name, other) == 1
 
+    def count(self, name: str) -> float:
+        return estimated_groups(self.of[name].keys(name))
+
     def both(self, *names: str) -> list[Evidence]:
         """A sample shows only its own column's groups whole, so which tells most depends on their sizes."""
         return list(dict.fromkeys(self.of[name] for name in names))
@@ -55,9 +58,7 @@ class _Samples:
     def arranged(self, ids: Sequence[str], crossed: str | None) -> Grouping:
         """Of two that cross, blocks are dealt by the one with more groups."""
         if crossed and len(ids) == 1:
-            *ids, crossed = sorted(
-                (*ids, crossed), key=lambda name: -estimated_groups(self.of[name].keys(name))
-            )
+            *ids, crossed = sorted((*ids, crossed), key=lambda name: -self.count(name))
         return Grouping(tuple(ids), (), crossed=crossed)
 
 
@@ -117,8 +118,11 @@ def found_levels(
         elif len(ids) == 1 and (partner := next((o for o in chosen if holds[o] or o in inside), None)):
             ids = [name, partner] if holds[partner] else [partner, name]
             crossed = next((other for other in chosen if other != partner), None)
-        elif not crossed and not inside and not holds[ids[0]]:
+        elif not (crossed or inside or holds[ids[0]] or candidate.form == "category"):
             crossed = name
+    # Blocks are dealt by the column with most groups, and only one other can cross it.
+    if crossed and samples.count(crossed) > samples.count(ids[-1]):
+        ids = ids[-1:]
     return samples.arranged(ids, crossed)
 
 

@@ -32,7 +32,7 @@ def likeness(groups: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndar
     everyone = np.zeros(len(groups), np.intp)
     cells = cells - means(everyone, cells)[0]
     counts, totals, squares, fourths = (
-        sums(groups, each) for each in (~np.isnan(cells), cells, cells**2, cells**4)
+        sums(groups, each) for each in (~np.isnan(cells), cells, cells**2, (cells**2) ** 2)
     )
     weights = (counts > 1) / counts.clip(1)
     products, pairs = (weights * (totals**2 - squares)).sum(axis=1), counts * (counts - 1)

@@ -32,7 +32,7 @@ class Measures:
         """Of a wide table, only some columns, the incomplete first. `extra` are further predictors."""
         rows = len(next(iter(values.values())))
         columns = sorted((each for each in schema.modelled if each.name not in without), key=_is_complete)
-        slots, blocks = [np.ones(rows, np.float32), *extra], {}
+        slots, blocks = [np.ones(rows, np.float32), *extra], dict[str, range]()
         for column in columns:
             if len(blocks) == _MOST_COLUMNS:
                 break

@@ -1,9 +1,14 @@
 """What becomes of the columns of a grouped table."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+from micefleet.errors import counted
+from micefleet.notes import Note
 from micefleet.planning.relations.adoption import Ruled
 from micefleet.sampler.groups import Grouping
+from micefleet.sampler.plan import Plan
 
 
 def with_rules(grouping: Grouping, ruled: Ruled) -> Grouping:
@@ -16,3 +21,31 @@ def with_rules(grouping: Grouping, ruled: Ruled) -> Grouping:
     solved = {name for rule in ruled.rules.values() if rule.equation for name in rule.sources}
     free = (name for name in constant if not (ruled.rules[name].derive or name in solved))
     return replace(grouping, constant={name: constant[name] for name in free})
+
+
+def with_notes(plan: Plan, grouping: Grouping) -> Plan:
+    notes = dict(plan.notes)
+    for name, note in _notes(plan, grouping):
+        notes[name] = (note, *notes.get(name, ()))
+    return replace(plan, notes=notes)
+
+
+def _notes(plan: Plan, grouping: Grouping) -> Iterator[tuple[str, Note]]:
+    def note(name: str, code: str, what: str, **values: Any) -> tuple[str, Note]:
+        found = name in grouping.found
+        return name, Note(
+            code, f"it {'was found' if found else 'is set'} to {what}", values | {"found": found}
+        )
+
+    ids = grouping.ids
+    for level, (name, count) in enumerate(zip(ids, grouping.counts, strict=True)):
+        what = f"name {counted(count, 'group')} of rows" + f" within {ids[0]!r}" * level
+        yield note(name, "groups", what, count=count, level=level)
+    if grouping.crossed:
+        yield note(grouping.crossed, "crossed_groups", f"name groups that cross those of {ids[-1]!r}")
+    if grouping.time:
+        what = f"the rows of each {ids[-1]!r}" if ids else "all rows, as one series"
+        yield note(grouping.time, "time", f"be the time, which orders {what}")
+    for name, level in grouping.constant.items():
+        if name in plan.table and plan.margins[name].missing:
+            yield name, Note("constant", f"it is constant within {ids[level]!r}", {"within": ids[level]})

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from micefleet.design.expressions import Values
+from micefleet.planning.groups.candidates import fits_one_block
 from micefleet.planning.groups.likeness import bar
 from micefleet.planning.groups.measures import Measures, centred, means, sums
 from micefleet.planning.groups.sample import joint_keys, numbered, quota_for, take
@@ -21,7 +22,7 @@ _ALONG_CLOCK, _ALONG_NUMBER, _IN_SERIES = 0.02, 0.05, 0.2
 _RUN = 50
 _FEWEST_DROPOUTS = 15
 _MOST_RESAMPLED = 4
-_HOUR = 3600
+_HOUR, _YEAR = 3600, 365.25 * 86_400
 
 
 def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | None:
@@ -33,7 +34,8 @@ def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | Non
         and _may_be_time(column, schema)
         and np.mean(np.diff(np.sort(values[column.name])) == 0) <= _SERIES_TIES
     ]
-    if schema.rows < _RUN or not any(each.missing and each.name not in names for each in schema.modelled):
+    gappy = any(each.missing and each.name not in names for each in schema.modelled)
+    if schema.rows < _RUN or not (gappy and fits_one_block(schema)):
         return None
     whole = len(next(iter(values.values()))) == schema.rows
     runs = dict.fromkeys(names, values) if whole else _runs(schema, Grouping((), ()), rows, names)
@@ -43,7 +45,9 @@ def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | Non
             continue
         hours, days = times // _HOUR % 24, times // (24 * _HOUR) % 7
         calendar = [each == value for each in (hours, days) for value in np.unique(each)[1:]]
-        cells = _residuals(schema, {key: each[order] for key, each in own.items()}, names, calendar)
+        calendar += [wave(2 * np.pi * times / _YEAR) for wave in (np.sin, np.cos)]
+        ordered = {key: each[order] for key, each in own.items()}
+        cells = _residuals(schema, Measures.of(schema, ordered, names, calendar), name)
         correlations, z = serial_correlation(np.arange(len(times)) // _RUN, times, cells, True)
         if ((correlations > _IN_SERIES) & (z > bar(len(cells) * len(names)) + 1)).any():
             return name
@@ -70,30 +74,25 @@ def group_time(
     clocks = [name for name in names if _is_clock(schema[name], margins[name], groups, sample.values[name])]
     names = sorted(names, key=lambda name: name not in clocks)[: 2 * _MOST_RESAMPLED]
     runs = _runs(schema, grouping, rows, names) if cut else dict.fromkeys(names, sample.values)
-    merits = {}
+    merits, measures = {}, dict[bool, Measures]()
     for name, values in runs.items():
-        groups, times = numbered(joint_keys(values, grouping.ids)), values[name]
+        groups, times, is_clock = numbered(joint_keys(values, grouping.ids)), values[name], name in clocks
         if not _is_untied(groups, times):
             continue
+        if cut or is_clock not in measures:
+            # Clocks follow each other, whatever the rows are like.
+            measures[is_clock] = Measures.of(schema, values, [*grouping.keyed, *clocks * is_clock])
         order = np.lexsort((times, groups))
         order = order[~np.isnan(times[order])]
-        groups, times, values = (
-            groups[order],
-            times[order],
-            {key: each[order] for key, each in values.items()},
-        )
-        is_clock = name in clocks
-        # Clocks follow each other, whatever the rows are like.
-        cells = _residuals(schema, values, [*grouping.keyed, *(clocks if is_clock else [name])], [])
-        correlations, z = serial_correlation(
-            groups, times, _without_trend(groups, times, cells), not is_clock
-        )
+        groups, times = groups[order], times[order]
+        cells = _without_trend(groups, times, _residuals(schema, measures[is_clock], name)[:, order])
+        correlations, z = serial_correlation(groups, times, cells, not is_clock)
         least = _ALONG_CLOCK if is_clock else _ALONG_NUMBER
         z = z[(correlations > least) & (z > bar(len(cells) * len(names)))]
-        if len(z) or (is_clock and _has_dropout(schema, groups, values)):
-            ties = np.count_nonzero((np.diff(groups) == 0) & (np.diff(times) == 0))
-            flawless = not ties and not schema[name].missing
-            merits[name] = is_clock, flawless, schema[name].kind == "datetime", z.max(initial=0)
+        if len(z) or (is_clock and _has_dropout(schema, groups, values, order)):
+            flawless = not (schema[name].missing or ((np.diff(groups) == 0) & (np.diff(times) == 0)).any())
+            is_date = schema[name].kind == "datetime"
+            merits[name] = is_clock, name != grouping.crossed, flawless, is_date, z.max(initial=0)
     return max(merits, key=merits.__getitem__, default=None)
 
 
@@ -124,11 +123,11 @@ def _is_clock(column: Column, margin: Margin, groups: np.ndarray, times: np.ndar
     return bool(even or np.mean(as_given < 0) < 0.02)
 
 
-def _residuals(schema: Schema, values: Values, without: list[str], extra: list[np.ndarray]) -> np.ndarray:
+def _residuals(schema: Schema, measures: Measures, time: str) -> np.ndarray:
     """Of the incomplete columns, if there are any."""
-    measures = Measures.of(schema, values, without, extra)
-    incomplete = measures.among({each.name for each in schema.modelled if each.missing})
-    return measures.residuals[incomplete] if incomplete.any() else measures.residuals
+    others = ~measures.among({time})
+    incomplete = others & measures.among({each.name for each in schema.modelled if each.missing})
+    return measures.residuals[incomplete if incomplete.any() else others]
 
 
 def _without_trend(groups: np.ndarray, times: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -176,11 +175,11 @@ def serial_correlation(
     return correlations, z
 
 
-def _has_dropout(schema: Schema, groups: np.ndarray, values: Values) -> bool:
+def _has_dropout(schema: Schema, groups: np.ndarray, values: Values, order: np.ndarray) -> bool:
     """Whether some column's gaps, once begun, last to the group's end."""
     follows = np.diff(groups) == 0
     for name in (each.name for each in schema.modelled if each.missing):
-        changes = np.diff(np.isnan(values[name]).astype(np.int8))[follows]
+        changes = np.diff(np.isnan(values[name][order]).astype(np.int8))[follows]
         if (leaving := (changes > 0).sum()) >= _FEWEST_DROPOUTS and (changes < 0).sum() <= 0.2 * leaving:
             return True
     return False
