@@ -234,4 +234,8 @@ class Night:
 
     def _digest(self) -> str:
         publishing = self.job.model_dump(mode="json", include={"name", "pool", "checks", "exports"})
+        # A setting that is not given must not make a night that an earlier release published look stale.
+        publishing["pool"] = {
+            name: each.model_dump(mode="json", exclude_none=True) for name, each in self.job.pool.items()
+        }
         return xxhash.xxh3_128_hexdigest(bytes(self.out.get(MANIFEST)) + json.dumps(publishing).encode())
