@@ -25,7 +25,7 @@ _RESAMPLED, _LAST_RESORTS = 256, 64
 _COMPATIBLE_DONORS = 64, 2048
 _DONORS_PER_TRY = 32
 _CANDIDATE_BYTES = 1 << 25
-# A value within the column's own bounds is better than none, whatever else it breaks.
+# A value within the column's own fixed bounds is better than none, whatever else it breaks.
 _OUT_OF_BOUNDS = rules.BROKEN**3
 # A level that was never observed is drawn only where every other breaks a rule.
 _UNSEEN = rules.BROKEN // 2
@@ -103,9 +103,12 @@ class Drawing:
         matrix = Matrix(self.block.x, rows, self.draw.slots)
         return Recipients(self.target, matrix, noise, tally, limits, reach)
 
-    def _bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The least and greatest legal values."""
-        low, high = rules.bounds(self.plan, self.step.name, Current(self.block, rows))
+    def _bounds(self, rows: np.ndarray, *, fixed: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The least and greatest legal values. The `fixed` ones rest on no other cell's draw."""
+        current, rule = Current(self.block, rows), self.plan.rules[self.step.name]
+        if fixed:
+            current = rules.without_draws(self.plan, (*rule.limits, *rule.above, *rule.below), current)
+        low, high = rules.bounds(self.plan, self.step.name, current)
         if self.floor is not None:
             low = np.maximum(low, self.floor)
         return rules.on_grid(self.target.column, low, high)
@@ -132,7 +135,9 @@ class Drawing:
         faults = rules.faults(self.plan, self.step, trial)
         if self.bounded:
             low, high = self._bounds(rows)
-            faults += _OUT_OF_BOUNDS * ~((low <= candidates) & (candidates <= high))
+            if len(outside := np.flatnonzero(~((low <= candidates) & (candidates <= high)))):
+                (low, high), own = self._bounds(rows[outside], fixed=True), candidates[outside]
+                faults[outside] += np.where((low <= own) & (own <= high), rules.BROKEN, _OUT_OF_BOUNDS)
         if self.target.column.categorical:
             faults += _UNSEEN * ~self._seen[candidates.astype(np.intp)]
         return faults, self._log_likelihood(trial) if self.outcome else np.zeros(len(rows))
@@ -281,7 +286,7 @@ class Drawing:
         if margin.support[0] >= 0:
             # Only a guard that asks for it takes a column below zero.
             values = np.where((values < 0) & (edges > 0), edges / 2, values)
-        return rules.legalise(column, values.ravel().clip(*self._bounds(rows)))
+        return rules.legalise(column, values.ravel().clip(*self._bounds(rows, fixed=True)))
 
     def _count_unmet(self, faults: np.ndarray) -> None:
         if count := int(np.count_nonzero(faults >= rules.BROKEN)):

@@ -66,9 +66,12 @@ def _limits(column: Column) -> tuple[float, float]:
 def bounds(plan: Plan, name: str, current: Current, *, solved: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """In working values, infinite where unknown.
 
-    Those that were found give way to the user's and, but for a firm floor, to a value that was `solved` for.
+    Those that were found give way to the user's. A value that was `solved` for heeds only a firm floor,
+    and those of the user's that rest on no draw.
     """
     rule, origin = plan.rules[name], plan.schema[name].origin
+    if solved:
+        current = without_draws(plan, rule.limits, current)
     floor = (0.0 if rule.firm else -np.inf) if solved else rule.floor
     low, high = np.full(current.size, floor), np.full(current.size, np.inf)
     for other in () if solved else rule.above:
@@ -80,6 +83,14 @@ def bounds(plan: Plan, name: str, current: Current, *, solved: bool = False) -> 
     if rule.low or rule.high:
         low, high = np.fmax(np.fmin(low, most), least), np.fmin(np.fmax(high, least), most)
     return low, high
+
+
+def without_draws(plan: Plan, names: Iterable[str], current: Current) -> Current:
+    """With gaps again where these columns were drawn: they can make room at their own next update."""
+    known = Current(current.block, current.rows)
+    known.update(current)
+    known.update({name: np.where(is_free(plan, name, current), np.nan, current[name]) for name in names})
+    return known
 
 
 def hair(column: Column, values: np.ndarray) -> np.ndarray:
@@ -222,7 +233,9 @@ def faults(plan: Plan, step: Step, current: Current) -> np.ndarray:
             if not changed.intersection(rule.limits):
                 outside &= np.isnan(observed)
             applies = is_open(plan, name, current)
-            found += BROKEN * (outside if applies is None else outside & applies)
+            # An observed cell cannot make room, as a drawn one can.
+            weight = np.where(np.isnan(observed), BROKEN, 2 * BROKEN)
+            found += weight * (outside if applies is None else outside & applies)
     return found
 
 

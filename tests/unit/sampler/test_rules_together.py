@@ -112,3 +112,23 @@ def test_a_finding_about_a_share_names_a_column_of_the_table(rng):
     finding = _finding(evidence, share, Note("not_converged", "it drifts"))
     assert finding.column in ("a", "b")
     assert share in finding.message
+
+
+def test_a_drawn_bound_gives_way_to_an_observed_one(rng):
+    a = rng.lognormal(3, 1, ROWS)
+    table = pd.DataFrame({"a": a, "b": a + 1 + rng.random(ROWS), "c": a + 3 + rng.random(ROWS)})
+    table.loc[::2, ["a", "b"]] = np.nan
+    columns = {"a": {"method": "sample"}, "b": {"bounds": ["a + 1", None]}, "c": {"bounds": ["b + 1", None]}}
+    for completed in completions(table, columns, discover=[]):
+        assert (np.diff(completed) >= 1 - 1e-9).all()
+
+
+def test_a_drawn_bound_gives_way_to_an_equation(rng):
+    table = pd.DataFrame(rng.uniform(10, 20, (ROWS, 2)), columns=["least", "y"])
+    table["x"] = table.least + rng.exponential(5, ROWS)
+    table["total"] = table.x + table.y
+    table.loc[0] = np.nan, np.nan, np.nan, 15
+    columns = {"x": {"bounds": ["least", None]}, "y": {"bounds": [10, None]}, "total": {"derive": "x + y"}}
+    for completed in completions(table, columns):
+        assert np.allclose(completed.x + completed.y, completed.total)
+        assert (completed.x >= completed.least).all() and (completed.y >= 10).all()
