@@ -68,9 +68,9 @@ def idle_ids(rng, rows):
 def dates(rng, rows):
     when = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 730 * 86_400, rows), "s")
     y = (
-        2 * np.cos(when.dayofyear / 58)
+        2 * np.cos(when.day_of_year / 58)
         - np.cos(when.hour / 3.8)
-        - (when.dayofweek > 4)
+        - (when.day_of_week > 4)
         + rng.normal(size=rows)
     )
     stamp = when.strftime("%Y%m%d").astype(int)

@@ -77,7 +77,7 @@ def donor_groups():
 
 
 def every_shape():
-    return shaped_table(), SMALL | {"block_rows": 1000}
+    return shaped_table(), SMALL | {"block_rows": 1000, "groups": []}
 
 
 def visits():

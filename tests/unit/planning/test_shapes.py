@@ -11,7 +11,8 @@ from micefleet.settings.job import load_job
 from micefleet.sklearn import MiceImputer
 from tests.runs import assert_same_run, shaped_table
 
-SHORT = {"m": 2, "sweeps": 2}
+# The outlets would be found to be groups, and get no cell means.
+SHORT = {"m": 2, "sweeps": 2, "groups": []}
 TABLE = shaped_table()
 
 
@@ -49,7 +50,7 @@ def test_the_summary_the_log_and_the_report_name_it(run):
 
 
 def test_it_depends_on_neither_m_nor_the_seed(run):
-    assert found(micefleet.impute(TABLE, m=1, sweeps=1, seed=9)) == found(run)
+    assert found(micefleet.impute(TABLE, m=1, sweeps=1, seed=9, groups=[])) == found(run)
 
 
 def test_pins_alone_give_the_same_run(run):

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from micefleet.design.expressions import Values
-from micefleet.planning.encoder import MOST_INDICATORS
 from micefleet.planning.groups.candidates import FEWEST_GROUPS, Candidate
 from micefleet.planning.groups.census import BEYOND_CHANCE, agreement
 from micefleet.planning.groups.likeness import PERIODS, bar, likeness, roughness, smoothness, without_periods
@@ -23,6 +22,8 @@ _WEAK, _STRONG, _FOLLOWS = 0.01, 0.1, 0.25
 _REPEATS, _NUMBER_REPEATS, _DOUBTFUL_REPEATS = 0.05, 0.2, 0.5
 # A value with this many times the mean number of rows marks a measurement.
 _HEAP = 12
+# So does a variance of the rows' ranks below this share of that of even groups.
+_CROWDED = 0.8
 # Shapes give a number with so few values, each with so many rows, an indicator for each.
 _FEW_VALUES, _COMMON = 24, 50
 # A category needs so many levels that have a column, or at which it is constant, to learn their spread.
@@ -162,16 +163,27 @@ class Evidence:
         constant = [name for name in constant if self._is_erratic(name, rows, points, groups)]
         if candidate.form == "serial":
             return bool(rough.any() or constant)
-        if len(points) <= MOST_INDICATORS:
+        if len(points) <= _FEW_VALUES:
             constant = self._gappy_numbers(constant) * (len(points) >= _CONSTANT_LEVELS)
-        if len(points) <= _FEW_VALUES and len(rows) >= _COMMON * len(points):
-            rough &= self._is_unobserved_somewhere(groups, rows)
+            if self.schema.rows >= _COMMON * len(points):
+                rough &= self._is_unobserved_somewhere(groups, rows)
         if not (constant or (variances[rough] > _STRONG).any()):
             return False
-        ordered = varying & self.measures.among(
-            {each.name for each in self.schema.modelled if not each.levels}
+        return not self._is_measurement(candidate.name, rows, groups, varying)
+
+    def _is_measurement(self, name: str, rows: np.ndarray, groups: np.ndarray, varying: np.ndarray) -> bool:
+        """Whether the rows crowd at some of a number's values, or another number follows it smoothly."""
+        if groups.var() < min(_CROWDED, 1 - groups.max() ** -0.5) * groups.max() ** 2 / 12:
+            return True
+        followers = self.measures.names[varying][
+            smoothness(groups, self.measures.scores[varying][:, rows]) > _FOLLOWS
+        ]
+        # Inner ids are often numbered group by group.
+        return any(
+            not self.schema[each].levels
+            and not (self.schema[each].step == 1 and self.share_within(each, name) == 1)
+            for each in followers
         )
-        return not (smoothness(groups, self.measures.scores[ordered][:, rows]) > _FOLLOWS).any()
 
     def _is_erratic(self, name: str, rows: np.ndarray, points: np.ndarray, groups: np.ndarray) -> bool:
         """Whether a constant column is no band, power or phase of the number."""

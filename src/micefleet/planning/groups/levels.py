@@ -15,8 +15,8 @@ from micefleet.sampler.groups import Grouping
 from micefleet.schema import Margin, Schema
 from micefleet.settings import Settings
 
-# So many candidates get a sample of their own, of whole groups up to so many rows.
-_MOST_SAMPLED, _MOST_ROWS = 10, 100
+# So many candidates get a sample of their own, whose groups are thinned so that it has enough.
+_MOST_SAMPLED, _FEWEST_ROWS, _GROUPS = 10, 20, 200
 # The sample of rows can judge a column if it has so many rows to a value.
 _SCREENED_ROWS = 3
 # An inner id that lies in one outer group this often names one thing, which has sometimes moved.
@@ -35,9 +35,12 @@ class _Samples:
             whole = take([Quota((), size, (size,))], rows, tuple(names))[0].values
             self.of = dict.fromkeys(names, Evidence(schema, settings, whole, tests, without))
         else:
-            # A category's rarest level must show, so it gets rows from all over the table.
             quotas = [
-                Quota((name,), size, (max(size // (len(schema[name].levels) or size), _MOST_ROWS),))
+                Quota(
+                    (name,),
+                    size,
+                    (max(size // min(len(schema[name].levels) or _GROUPS, _GROUPS), _FEWEST_ROWS),),
+                )
                 for name in names
             ]
             self.of = {

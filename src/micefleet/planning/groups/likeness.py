@@ -67,8 +67,9 @@ def roughness(groups: np.ndarray, points: np.ndarray, cells: np.ndarray) -> tupl
             ratios = (own[known] / (chance[known] + _SLACK)).clip(max=max(6, count**0.5))
             # Neighbouring contrasts share groups, which doubles the variance of their mean.
             z[place] = (ratios.mean() - 1) / np.sqrt(3.6 / count + 2 / freedom[place].sum())
-            # The median of a squared normal value is 0.455.
-            variances[place] = np.median(own[known]) / 0.455 - np.median(chance[known])
+            # Squared normal values keep 0.68 of their mean when the highest fifth are clipped.
+            clipped = own[known].clip(max=np.quantile(own[known], 0.8))
+            variances[place] = clipped.mean() / 0.68 - chance[known].mean()
     return variances, z
 
 

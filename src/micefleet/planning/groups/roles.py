@@ -25,12 +25,12 @@ def with_rules(grouping: Grouping, ruled: Ruled) -> Grouping:
 
 def with_notes(plan: Plan, grouping: Grouping) -> Plan:
     notes = dict(plan.notes)
-    for name, note in _notes(plan, grouping):
+    for name, note in _notes(grouping):
         notes[name] = (note, *notes.get(name, ()))
     return replace(plan, notes=notes)
 
 
-def _notes(plan: Plan, grouping: Grouping) -> Iterator[tuple[str, Note]]:
+def _notes(grouping: Grouping) -> Iterator[tuple[str, Note]]:
     def note(name: str, code: str, what: str, **values: Any) -> tuple[str, Note]:
         found = name in grouping.found
         return name, Note(
@@ -46,6 +46,3 @@ def _notes(plan: Plan, grouping: Grouping) -> Iterator[tuple[str, Note]]:
     if grouping.time:
         what = f"the rows of each {ids[-1]!r}" if ids else "all rows, as one series"
         yield note(grouping.time, "time", f"be the time, which orders {what}")
-    for name, level in grouping.constant.items():
-        if name in plan.table and plan.margins[name].missing:
-            yield name, Note("constant", f"it is constant within {ids[level]!r}", {"within": ids[level]})

@@ -71,8 +71,9 @@ def group_time(
         and _may_be_time(column, schema)
         and _is_untied(groups, sample.values[column.name])
     ]
-    clocks = [name for name in names if _is_clock(schema[name], margins[name], groups, sample.values[name])]
-    names = sorted(names, key=lambda name: name not in clocks)[: 2 * _MOST_RESAMPLED]
+    grades = {name: _clock_grade(schema[name], margins[name], groups, sample.values[name]) for name in names}
+    clocks = list(filter(grades.get, names))
+    names = sorted(names, key=lambda name: -grades[name])[: 2 * _MOST_RESAMPLED]
     runs = _runs(schema, grouping, rows, names) if cut else dict.fromkeys(names, sample.values)
     merits, measures = {}, dict[bool, Measures]()
     for name, values in runs.items():
@@ -92,7 +93,7 @@ def group_time(
         if len(z) or (is_clock and _has_dropout(schema, groups, values, order)):
             flawless = not (schema[name].missing or ((np.diff(groups) == 0) & (np.diff(times) == 0)).any())
             is_date = schema[name].kind == "datetime"
-            merits[name] = is_clock, name != grouping.crossed, flawless, is_date, z.max(initial=0)
+            merits[name] = grades[name], name != grouping.crossed, flawless, is_date, z.max(initial=0)
     return max(merits, key=merits.__getitem__, default=None)
 
 
@@ -111,16 +112,16 @@ def _is_untied(groups: np.ndarray, times: np.ndarray) -> bool:
     return bool(repeats and len(groups) - numbered(groups, times).max() - 1 <= _TIES * repeats)
 
 
-def _is_clock(column: Column, margin: Margin, groups: np.ndarray, times: np.ndarray) -> bool:
-    """A date, a schedule that the groups share, a count in even steps, or what the input is sorted by."""
+def _clock_grade(column: Column, margin: Margin, groups: np.ndarray, times: np.ndarray) -> int:
+    """2 for a date, a shared schedule or a count in even steps; 1 for what else the input is sorted by."""
     if column.kind == "datetime" or len(margin.support) <= 2 * np.bincount(groups).max() < _RUN * 4:
-        return True
+        return 2
     as_given, by_time = (
         np.diff(times[order])[np.diff(groups[order]) == 0]
         for order in (np.argsort(groups, kind="stable"), np.lexsort((times, groups)))
     )
     even = np.unique(by_time[by_time > 0], return_counts=True)[1].max(initial=0) > 0.5 * len(by_time)
-    return bool(even or np.mean(as_given < 0) < 0.02)
+    return 2 if even else int(np.mean(as_given < 0) < 0.02)
 
 
 def _residuals(schema: Schema, measures: Measures, time: str) -> np.ndarray:
@@ -162,6 +163,8 @@ def serial_correlation(
         sizes, follows = np.bincount(members), np.diff(members) == 0
         left, steps = centred(members, np.array([own[seen], times[seen]]))
         steps *= lines / np.sqrt(np.bincount(members, steps**2) + 1e-300)[members]
+        # A small bend in steep lines may come from the scale alone.
+        least = max(0.2 * left @ left, 1e-4 * len(seen))
         left -= steps * np.bincount(members, steps * left)[members]
         products, overlaps = sums(
             members[1:], follows * np.array([left[1:] * left[:-1], steps[1:] * steps[:-1]])
@@ -169,7 +172,7 @@ def serial_correlation(
         squares = np.bincount(members, left**2)
         # Taking out a mean and a line leaves neighbours this much at odds.
         excess = products + ((sizes - 1) / sizes + overlaps) * squares / (sizes - 1 - lines)
-        correlations[place] = excess.sum() / max(squares.sum(), 1e-3 * len(seen))
+        correlations[place] = excess.sum() / max(squares.sum(), least)
         noise = min(excess @ excess if len(sizes) > 30 else np.inf, follows @ (left[1:] * left[:-1]) ** 2)
         z[place] = excess.sum() / np.sqrt(noise + 1e-300)
     return correlations, z
