@@ -27,6 +27,8 @@ _HOUR, _YEAR = 3600, 365.25 * 86_400
 
 def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | None:
     """A date that no two rows share, along which residuals are correlated beyond any calendar."""
+    if schema.rows < _RUN or not fits_one_block(schema):
+        return None
     names = [
         column.name
         for column in schema.modelled
@@ -34,8 +36,7 @@ def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | Non
         and _may_be_time(column, schema)
         and np.mean(np.diff(np.sort(values[column.name])) == 0) <= _SERIES_TIES
     ]
-    gappy = any(each.missing and each.name not in names for each in schema.modelled)
-    if schema.rows < _RUN or not (gappy and fits_one_block(schema)):
+    if not any(each.missing and each.name not in names for each in schema.modelled):
         return None
     whole = len(next(iter(values.values()))) == schema.rows
     runs = dict.fromkeys(names, values) if whole else _runs(schema, Grouping((), ()), rows, names)
