@@ -16,8 +16,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks.measure import emptied
 from benchmarks.report import WORK, markdown
 from benchmarks.validity.analysis import fit_all, summarise
-from benchmarks.validity.cells import CELLS, MAR, MCAR, STRONG
+from benchmarks.validity.cells import CELLS, COMPONENT_LIMITS, MAR, MCAR, STRONG
 from benchmarks.validity.imputers import with_micefleet, with_peer
+from benchmarks.validity.two_levels import SLOPES
 
 RESULTS = Path(__file__).with_name("results.csv")
 FITS = WORK / "fits"
@@ -92,6 +93,8 @@ def _figures(rows, estimand):
     if estimand not in rows.index:
         return ""
     row = rows.loc[estimand]
+    if estimand in COMPONENT_LIMITS:
+        return f"{row.bias:+.1%}" if estimand == SLOPES else f"{row.bias:+.3f}"
     return f"{row.bias_in_se:+.2f} / {row.width:.3f} / {row.coverage:.1%}"
 
 

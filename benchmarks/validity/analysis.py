@@ -7,7 +7,8 @@ import pandas as pd
 from scipy.special import expit
 
 import micefleet
-from benchmarks.validity.cells import as_arrays
+from benchmarks.validity import two_levels
+from benchmarks.validity.cells import COMPONENT_LIMITS, as_arrays
 from micefleet.numerics.families import AdjacentCategory, ContinuationRatio, ProportionalOdds
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.newton import likelihood_sums, maximise
@@ -21,6 +22,8 @@ _ROWS_AT_ONCE = 4_000_000
 def _term(text, columns):
     if ":" in text:
         return np.prod([_term(part, columns) for part in text.split(":")], axis=0)
+    if "(" in text:
+        return two_levels.part(text, columns)
     name, _, level = text.partition("=")
     return (columns[name] == "abcd".index(level)).astype(float) if level else columns[name]
 
@@ -37,8 +40,13 @@ def fit(estimand, columns):
     """The first term's estimate and variance in each table, from columns of shape (tables, rows).
 
     The indicator of a level gets a logistic fit, `polr(y)` and its like that model, and a number least
-    squares with HC2 standard errors.
+    squares with HC2 standard errors. Rows in groups get jackknife errors instead.
     """
+    g = columns["g"][0].astype(int) if "g" in columns else None
+    if estimand in (two_levels.ICC, two_levels.SLOPES):
+        tables = zip(columns["y"], columns["x"], strict=True)
+        found = [two_levels.component(estimand, y, x, g) for y, x in tables]
+        return np.array(found), np.ones(len(found))
     outcome, terms = estimand.split(" ~ ")
     slopes = [_term(term, columns) for term in terms.split(" + ") if term != "1"]
     if outcome in ORDINAL:
@@ -53,9 +61,13 @@ def fit(estimand, columns):
             covariance = np.linalg.inv(x.mT @ (x * chance * (1 - chance)))
             step = covariance @ (x.mT @ (y - chance))
             beta += step
+        if g is not None:
+            return beta[:, 0, 0], two_levels.jackknife(x, chance * (1 - chance), y - chance, g)
         return beta[:, 0, 0], covariance[:, 0, 0]
     influence = x @ np.linalg.inv(x.mT @ x)
     beta = influence.mT @ y
+    if g is not None:
+        return beta[:, 0, 0], two_levels.jackknife(x, 1, y - x @ beta, g)
     squares = (y - x @ beta)[..., 0] ** 2 / (1 - (influence * x).sum(axis=2))
     return beta[:, 0, 0], (influence[..., 0] ** 2 * squares).sum(axis=1)
 
@@ -78,9 +90,10 @@ def fit_all(cell, completed):
 
 def summarise(cell, fits):
     """A row for each estimand."""
-    rows = []
+    rows, table = [], cell.draw(0)
+    units = table.g.nunique() if "g" in table else cell.rows
     for i, truth in enumerate(_truth(cell.law, cell.rows, cell.estimands)):
-        pooled = micefleet.pool_estimates(fits[:, i, 0].T, fits[:, i, 1].T, df_complete=cell.rows - 1)
+        pooled = micefleet.pool_estimates(fits[:, i, 0].T, fits[:, i, 1].T, df_complete=units - 1)
         bias = pooled.estimate.mean() - truth
         rows.append(
             {
@@ -92,4 +105,7 @@ def summarise(cell, fits):
                 "coverage": ((pooled.ci_low <= truth) & (truth <= pooled.ci_high)).mean(),
             }
         )
+        if cell.estimands[i] in COMPONENT_LIMITS:
+            relative = cell.estimands[i] == two_levels.SLOPES
+            rows[-1] |= {"bias": bias / truth if relative else bias, "width": np.nan, "coverage": np.nan}
     return pd.DataFrame(rows)

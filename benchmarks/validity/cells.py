@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import expit
 
 from benchmarks.validity import populations as laws
+from benchmarks.validity import two_levels
 
 M = 5
 MCAR, MAR, STRONG = 0.0, 1.0, 2.0
@@ -24,6 +25,8 @@ BANDS = {
 """The coverage that each claim requires. Where the model is wrong on purpose, nothing is claimed.
 Where it is `found`, the run is told nothing and must learn the law's shape from the table."""
 BIAS_LIMIT, FOUND_BIAS_LIMIT = 0.25, 0.3
+COMPONENT_LIMITS = {two_levels.ICC: 0.02, two_levels.SLOPES: 0.15}
+"""These are judged by their bias alone: the first outright, the second as a share of the truth."""
 KNOWS_LESS_LIMIT = 0.99
 """The most that an analysis may cover if it knows less than the imputer, as Rubin's rules then err wide."""
 
@@ -59,11 +62,18 @@ class Cell:
     settings: dict = field(default_factory=dict)
     tables_of: str = ""
     """Another cell whose tables this one shares."""
+    lose: Callable | None = None
+    """Gives the gaps, if they do not fall row by row."""
 
     def draw(self, replicate):
         """The table of a replicate, with its gaps."""
         rng = np.random.default_rng([zlib.crc32((self.tables_of or self.name).encode()), replicate])
         complete = self.law(rng, self.rows)
+        if self.lose:
+            gaps = {
+                name: complete[name].mask(self.lose(rng, complete, self.missing)) for name in self.methods
+            }
+            return complete.assign(**gaps)
         logits = self.selection * complete.x.to_numpy()
         for _ in range(8):  # Newton steps to the stated share of gaps
             chance = expit(logits)
@@ -78,8 +88,13 @@ class Cell:
         limit = FOUND_BIAS_LIMIT if self.claim == "found" else BIAS_LIMIT
         unbiased = (results.bias_in_se.abs() < limit) | (self.claim == "selective")
         low, high = BANDS[self.claim]
-        knows_less = results.reset_index().estimand.isin(self.knows_less).to_numpy()
-        return results.coverage.between(low, np.where(knows_less, KNOWS_LESS_LIMIT, high)) & unbiased
+        estimands = results.reset_index().estimand
+        knows_less, limits = (
+            estimands.isin(self.knows_less).to_numpy(),
+            estimands.map(COMPONENT_LIMITS).to_numpy(),
+        )
+        covers = results.coverage.between(low, np.where(knows_less, KNOWS_LESS_LIMIT, high)) & unbiased
+        return covers.where(np.isnan(limits), results.bias.abs() < limits)
 
 
 def _single(method, case, law, rows, selection, missing, level=None, **more):
@@ -103,6 +118,27 @@ def _found_cells():
         both = {"y": None, "z": None}
         yield Cell(f"found-interaction-{rows}", laws.interacting, rows, MAR, 0.25, both, **product, **found)
     yield Cell("found-crowded", laws.crowded, 120, MCAR, 0.3, {"y": None}, **found)
+
+
+def _two_level_cells():
+    def cell(name, law, outcome="y", *more, **changes):
+        slopes = (f"{outcome} ~ within(x) + between(x) + z", f"{outcome} ~ between(x) + within(x) + z")
+        given = {"estimands": (*slopes, two_levels.ICC, *more), "settings": {"groups": "g"}, "r_method": None}
+        return replace(
+            Cell(f"groups-{name}", law, two_levels.ROWS, MAR, 0.3, {"y": None}, **given), **changes
+        )
+
+    yield cell("number", two_levels.number, r_method="2l.pan")
+    yield cell("binary", two_levels.binary, "y=b")
+    yield cell("ordinal", two_levels.ordinal)
+    yield cell("slope", two_levels.sloped, "y", two_levels.SLOPES, r_method="2l.pan")
+    yield cell("whole", two_levels.number, lose=two_levels.lose_groups, r_method="2l.pan")
+    estimands = ("y ~ within(x) + between(x) + z", "y ~ z + within(x) + between(x)", "z ~ 1")
+    own = {"methods": {"z": None}, "lose": two_levels.lose_groups, "estimands": estimands}
+    yield cell("column", two_levels.with_group_column, **own)
+    estimands = ("y ~ x + z + x:z", "y ~ x:z + x + z", "y ~ 1", two_levels.ICC)
+    own = {"lose": two_levels.drop_out, "estimands": estimands, "settings": {"groups": "g", "time": "x"}}
+    yield cell("dropout", two_levels.trial, rows=1000, **own)
 
 
 def _cells():
@@ -192,7 +228,7 @@ def _cells():
             cells.append(_variant(cell, "blocks", block_rows=cell.rows // 4))
         if cell.name == "interaction":
             cells.append(_variant(cell, "declared", **declared))
-    return {cell.name: cell for cell in (*cells, *_found_cells())}
+    return {cell.name: cell for cell in (*cells, *_found_cells(), *_two_level_cells())}
 
 
 CELLS = _cells()

@@ -15,7 +15,13 @@ read_column <- function(column) {
 methods <- sapply(spec$columns, `[[`, "method")
 for (seed in spec$replicates) {
   table <- as.data.frame(lapply(spec$columns, read_column))
-  fit <- suppressWarnings(mice(table, spec$m, methods, maxit = spec$sweeps, seed = seed, printFlag = FALSE))
+  roles <- make.predictorMatrix(table)
+  if ("g" %in% names(table)) {
+    # The class, and the group mean of x with its fixed or random slope.
+    table$g <- as.integer(table$g) + 1L
+    roles["y", c("g", "x")] <- c(-2, if (spec$slope) 4 else 3)
+  }
+  fit <- suppressWarnings(mice(table, spec$m, methods, roles, maxit = spec$sweeps, seed = seed, printFlag = FALSE))
   for (i in seq_len(spec$m)) for (name in names(methods)[methods != ""]) {
     values <- fit$imp[[name]][[i]]
     writeBin(as.double(if (is.factor(values)) as.character(values) else values), out)

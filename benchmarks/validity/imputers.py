@@ -10,6 +10,7 @@ import numpy as np
 import micefleet
 from benchmarks.report import WORK
 from benchmarks.validity.cells import M, as_arrays
+from benchmarks.validity.two_levels import SLOPES
 
 DRAWS = WORK / "draws"
 SCRIPTS = {"mice": "impute.R", "miceforest": "impute_miceforest.py"}
@@ -59,6 +60,7 @@ def _run_script(command, cell, seeds, tables, target):
         for name, dtype in tables[0].dtypes.items()
     }
     spec = {"rows": cell.rows, "m": M, "sweeps": cell.sweeps, "columns": columns, "replicates": list(seeds)}
+    spec["slope"] = SLOPES in cell.estimands
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         paths = [Path(folder, name) for name in ("spec.json", "tables", "draws")]
