@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,8 +16,11 @@ from micefleet.cluster import connect
 from micefleet.design.expressions import Expression
 from micefleet.errors import InputError
 from micefleet.numerics.noise import Noise, derive_key, generator
-from micefleet.pipeline.preflight import open_input
-from micefleet.planning.choices import bind_fit_where, bind_rules, check_choices
+from micefleet.pipeline import preflight
+from micefleet.planning.choices import bind_fit_where, bind_rules
+from micefleet.planning.groups.sample import numbered
+from micefleet.sampler.groups import Grouping, key_of
+from micefleet.sampler.identities import with_keys
 from micefleet.schema import Column, Schema
 from micefleet.settings import Settings, validate
 from micefleet.tables import arrays
@@ -24,10 +28,14 @@ from micefleet.tables.source import HeldPiece, Part
 
 #: A larger table is judged on a random sample of about this many rows, or cells.
 MOST_ROWS, MOST_CELLS = 200_000, 10_000_000
+# A sample takes whole groups if it then has so many.
+_FEWEST_GROUPS = 20
 _SCORES = ("error", "baseline_error", "score", "baseline_score", "skill", "coverage", "expected_coverage")
 
 
-def evaluate(table: Any, share: float = 0.1, *, client: Any = None, **settings: Any) -> pd.DataFrame:
+def evaluate(
+    table: Any, share: float = 0.1, *, whole_groups: bool = False, client: Any = None, **settings: Any
+) -> pd.DataFrame:
     """Hide known cells at random, impute them, and compare the draws with the truth.
 
     Parameters
@@ -36,6 +44,8 @@ def evaluate(table: Any, share: float = 0.1, *, client: Any = None, **settings: 
         Anything that `impute` takes.
     share
         The share of each column's observed cells to hide.
+    whole_groups
+        Hide each column in that share of the innermost groups instead, as where a site never measured it.
     client, **settings
         As for `impute`, but `m` is 10 by default.
 
@@ -64,10 +74,20 @@ def evaluate(table: Any, share: float = 0.1, *, client: Any = None, **settings: 
         )
     if checked.m < 2:
         raise InputError("One imputation has no spread to judge; set m to 2 or more.")
-    schema, sample = _sample(table, checked, client)
-    known = _known(schema, sample, checked)
-    hidden = _hide(schema, known, share, checked)
-    blanked = {name: _blanked(sample[name], hidden.get(name)) for name in known}
+    schema, grouping, sample = _sample(table, checked, client)
+    known, ids = _known(schema, sample, checked), grouping.keyed if grouping else ()
+    units = np.arange(sample.num_rows)
+    if whole_groups:
+        if not (grouping and grouping.ids):
+            raise InputError(
+                "No groups were found, so none can be hidden whole; name their column in groups."
+            )
+        keys = with_keys(schema, grouping.ids, known, sample)
+        units = numbered(*(keys[key_of(name)] for name in grouping.ids))
+    hidden = _hide(schema, known, share, checked, units)
+    for name in (*ids, grouping.time) if grouping else ():
+        hidden.pop(str(name), None)
+    blanked = {name: _blanked(sample[name], hidden.get(name)) for name in (*known, *ids)}
     # Hiding cells must not change what a column is taken for.
     columns = {
         each.name: checked.column(each.name).model_dump(exclude_defaults=True)
@@ -80,6 +100,8 @@ def evaluate(table: Any, share: float = 0.1, *, client: Any = None, **settings: 
     }
     given = checked.model_dump(exclude_defaults=True, exclude={"cluster", "read"})
     given |= {"m": checked.m, "columns": columns, "visit_order": _among(checked.visit_order, known)}
+    columns |= {name: {"kind": "id"} for name in ids if name not in known}
+    given |= {"groups": ids, "time": grouping and grouping.time}
     run = api.impute(pa.table(blanked), **given)
     completed, report = run._stored.tables, {}
     for each in run.manifest["columns"]:
@@ -108,24 +130,38 @@ def _among(names: Iterable[str], kept: Mapping[str, Any]) -> list[str]:
     return [name for name in names if name in kept]
 
 
-def _sample(table: Any, settings: Settings, client: Any) -> tuple[Schema, pa.Table]:
-    """The whole table's schema, and all of its rows or a fair sample of them."""
+def _sample(table: Any, settings: Settings, client: Any) -> tuple[Schema, Grouping | None, pa.Table]:
+    """The whole table's schema and groups, and all of its rows or a fair sample of them."""
     with connect(settings.cluster, client) as workers:
-        source = open_input(table, settings, workers)
-        schema = tables.profile(source, settings, workers.map)
-        check_choices(schema, settings)
-        if not schema.modelled:
+        source = preflight.open_input(table, settings, workers)
+        ingestion = preflight.identify(source, settings, workers, preflight.silent, None)
+        if not (schema := ingestion.spec.schema).modelled:
             raise InputError(
                 "Every column is carried through, so there is nothing to judge; set a column's kind."
             )
         share = min(MOST_ROWS, MOST_CELLS // len(schema.columns)) / schema.rows
-        parts = workers.map(partial(_sample_part, schema, share, settings.seed), source.parts())
-        return schema, arrays.stack(list(parts))
+        straight = replace(
+            ingestion.spec,
+            settings=settings.model_copy(update={"discover": tuple({"groups"} & {*settings.discover})}),
+        )
+        grouping = replace(ingestion, spec=straight).prepare(None).plan.grouping
+        by = (
+            grouping.ids[0]
+            if grouping and grouping.ids and grouping.counts[0] * share >= _FEWEST_GROUPS
+            else None
+        )
+        parts = workers.map(partial(_sample_part, schema, settings, share, by), source.parts())
+        return schema, grouping, arrays.stack(list(parts))
 
 
-def _sample_part(schema: Schema, share: float, seed: int, part: Part) -> pa.Table:
+def _sample_part(schema: Schema, settings: Settings, share: float, by: str | None, part: Part) -> pa.Table:
+    """Whole groups of the ids in column `by`, if there is one."""
     rows = part.read(arrays.schema_from_text(schema.original["layout"]), schema.original.get("spellings", {}))
-    chances = Noise(derive_key(seed, "sample"), np.arange(part.start, part.stop)).uniform()
+    units = np.arange(part.start, part.stop)
+    if by and share < 1:
+        keys = with_keys(schema, [by], _known(schema, rows, settings), rows)[key_of(by)]
+        units = np.where(np.isnan(keys), units, keys).astype(np.int64)
+    chances = Noise(derive_key(settings.seed, "sample"), units).uniform()
     return rows.filter(chances < share)
 
 
@@ -145,8 +181,9 @@ def _known(schema: Schema, sample: pa.Table, settings: Settings) -> dict[str, np
 
 
 def _hide(
-    schema: Schema, known: Mapping[str, np.ndarray], share: float, settings: Settings
+    schema: Schema, known: Mapping[str, np.ndarray], share: float, settings: Settings, units: np.ndarray
 ) -> dict[str, np.ndarray]:
+    """The rows that have one number among `units` are hidden together."""
     fit_where, hidden = bind_fit_where(schema, settings), {}
     for name, rule in bind_rules(schema, settings).items():
         if fit_where and name in fit_where.columns:
@@ -158,8 +195,8 @@ def _hide(
             for source in _among(rule.derive.columns, hidden):
                 hidden[name] |= hidden[source] & seen
         else:
-            rows = generator(settings.seed, "hide", name).permutation(np.flatnonzero(seen))
-            hidden[name][rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
+            own = generator(settings.seed, "hide", name).permutation(np.unique(units[seen]))
+            hidden[name] = seen & np.isin(units, own[: min(round(share * len(own)), len(own) - 1)])
     return hidden
 
 

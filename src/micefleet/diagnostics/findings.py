@@ -9,6 +9,7 @@ from micefleet.diagnostics.misfit import Misfit
 from micefleet.diagnostics.signs import recorded_signs
 from micefleet.diagnostics.unobserved import Unobserved
 from micefleet.notes import Note
+from micefleet.sampler.effects import mixed_models, write_effects
 
 _MOST_PRINTED = 30
 
@@ -46,6 +47,8 @@ def diagnose(evidence: Evidence) -> Diagnostics:
     verdict, misfit, unobserved = evidence.verdict, Misfit(evidence), Unobserved(evidence)
     signs = [(each["column"], _unsettled(evidence, each)) for each in verdict.unsettled]
     for name in evidence.plan.column_steps:
+        for model in mixed_models(evidence.plan.steps[name], evidence.draws[name]):
+            write_effects(evidence.sample, model, 0)
         levels = unobserved.levels(name)
         found = (
             *unobserved.signs(name, levels),

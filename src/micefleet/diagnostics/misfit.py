@@ -130,6 +130,9 @@ class Misfit:
                     f"it is {'always' if ordinal else 'never'} {label!r} where {other!r} is {where!r}",
                     {"level": label, "predictor": other, "group": where},
                 )
+        if self.plan.steps[name].effects:
+            # They were drawn in the light of these very levels.
+            return None
         for code, own, chance in zip(codes, seen, chances, strict=True):
             if min(own.sum(), (~own).sum()) >= 10 and len(cases.matrix.slots) > 1:
                 outranked = np.searchsorted(np.sort(chance[~own]), chance[own]).mean() / (~own).sum()
@@ -146,7 +149,7 @@ class Misfit:
     def _extremes(self, name: str) -> Iterator[Note]:
         draw, counts = self.evidence.draws[name], self.plan.margins[name].counts
         rows = self.evidence.drawn_rows(name)
-        if len(rows) < 10:
+        if len(rows) < 10 or self.plan.steps[name].effects:
             return
         matrix = Matrix(self.sample.x, rows[spread(len(rows), self.rows)], draw.slots)
         chances = method_named(draw.method).fitted_chances(matrix, draw)

@@ -16,6 +16,8 @@ from micefleet.schema import Label
 _ALARM = 0.001
 # So many rows show most levels, which spares a look at the rest.
 _GLANCE = 500
+# Of the gaps, the share and number beyond the observed range of a predictor that are worth a finding.
+_BEYOND, _FEWEST_BEYOND = 0.1, 20
 
 
 def _literal(label: Label) -> str:
@@ -74,6 +76,7 @@ class Unobserved:
         if levels:
             widest = max(levels, key=lambda category: self._level_rows[category][levels[category]].sum())
             yield self._never_at_level(name, widest, levels[widest])
+        yield from self._beyond_range(name)
         if partners := self._strangers(name):
             yield Note(
                 "never_together",
@@ -81,6 +84,30 @@ class Unobserved:
                 "are related, and their imputed link is arbitrary; collect rows that have both, or else "
                 "exclude each from the other's predictors and do not analyse them together",
                 {"columns": partners},
+            )
+
+    def _beyond_range(self, name: str) -> Iterator[Note]:
+        seen, drawn = ~is_gap(self.values[name]), self.evidence.drawn_rows(name)
+        if len(drawn) < _FEWEST_BEYOND:
+            return
+        shares = {}
+        for other in self.evidence.predictors(name):
+            if other not in self.plan.table or self.plan.schema[other].categorical:
+                continue
+            known, cells = self.values[other][seen], self.values[other][drawn]
+            if len(known := known[~np.isnan(known)]):
+                beyond = np.count_nonzero((cells < known.min()) | (cells > known.max()))
+                # By chance, 2 / n of the gaps lie beyond n observed rows.
+                if beyond > max(_FEWEST_BEYOND, (_BEYOND + 10 / len(known)) * len(drawn)):
+                    shares[other] = beyond / len(drawn)
+        if shares:
+            other = max(shares, key=shares.__getitem__)
+            yield Note(
+                "beyond_range",
+                f"{shares[other]:.0%} of its gaps lie at values of {other!r} beyond any where it was "
+                "observed, so no row shows how its model goes on there; if it does not apply there, set its "
+                "only_where, and otherwise leave those rows out of the analysis or try a delta",
+                {"predictor": other, "share": shares[other]},
             )
 
     def _never_at_level(self, name: str, category: str, codes: np.ndarray) -> Note:

@@ -142,8 +142,9 @@ class Filtered:
         """
         series, states, count = self.series, self.states, len(self.states.levels)
         firsts, every = np.flatnonzero(series.begins < series.depth), np.arange(len(series.begins))
-        left = states.covariance[..., 0] - self.prior.explained
-        roots = np.linalg.cholesky(left + np.eye(count) * 1e-12 * states.covariance[..., 0].max())
+        # The symmetric root keeps levels apart, and allows for a state that is known.
+        spectrum, axes = np.linalg.eigh(states.covariance[..., 0] - self.prior.explained)
+        roots = axes * np.sqrt(spectrum.clip(0))[:, None] @ axes.swapaxes(1, 2)
         starts = self.prior.means + np.einsum("gkl,lg->gk", roots, [normals(firsts) for _ in range(count)])
         shocks, effects = np.sqrt(states.covariance[-1, -1, 0] * (1 - self.lasting**2)), np.empty(len(every))
         if len(shocks):

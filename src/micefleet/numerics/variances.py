@@ -54,13 +54,13 @@ class Variances:
             parameters[-2:] = -parameters[-2] * np.expm1(-2 * rate), np.log(rate)
         return parameters
 
-    def _nudges(self, parameters: np.ndarray) -> np.ndarray:
+    def nudges(self, parameters: np.ndarray) -> np.ndarray:
         nudges = _NUDGE * (np.abs(parameters) + parameters[0])
         nudges[-1] = _NUDGE if self.rates else nudges[-1]
         return nudges
 
     def states(self, parameters: np.ndarray) -> States:
-        lanes = parameters[:, None] + np.eye(len(parameters), LANES, 1) * self._nudges(parameters)[:, None]
+        lanes = parameters[:, None] + np.eye(len(parameters), LANES, 1) * self.nudges(parameters)[:, None]
         levels, rate = list(range(len(self.inflation))), np.zeros(LANES)
         variances = list(lanes[1 : 1 + len(levels)])
         if self.sloped is not None:
@@ -98,7 +98,7 @@ class Variances:
 
         `total` is the residual variance. A `latent` has no scale, so there the variances must sum to it.
         """
-        nudges, count = self._nudges(parameters), len(parameters)
+        nudges, count = self.nudges(parameters), len(parameters)
         score = sums[0, 1 : count + 1] / nudges
         information = sums[1 : count + 1, 1 : count + 1] / np.outer(nudges, nudges)
         # Enough to keep a parameter in place that the rows say nothing about.

@@ -21,6 +21,7 @@ from micefleet.planning.choices import rebind_rules
 from micefleet.planning.footprint import cut, readable
 from micefleet.sampler.breaches import broken_note, count_breaches
 from micefleet.sampler.frozen import FrozenChain, NewRows
+from micefleet.sampler.groups import key_of
 from micefleet.sampler.identities import id_texts, row_identities
 from micefleet.sampler.plan import Plan, describe_column
 from micefleet.schema import Margin, Schema
@@ -113,7 +114,11 @@ def _identify(
     columns = {name: given for name, given in settings.columns.items() if name in schema}
     # Rows that do not learn from each other need no dealing, and one block keeps them in order.
     settings = settings.model_copy(update={"columns": columns, "block_rows": schema.rows})
-    spec = RunSpec(schema, cut(schema, settings), settings, source.describe(), source.stamp, models.digest)
+    geometry = cut(schema, settings)
+    if models.plan.grouping:
+        # The rows of a group may stand anywhere, and are filled together.
+        geometry = replace(geometry, rounds=schema.rows)
+    spec = RunSpec(schema, geometry, settings, source.describe(), source.stamp, models.digest)
     return Ingestion(
         source,
         replace(spec, settings=settings.model_copy(update={"block_rows": None})),
@@ -219,16 +224,19 @@ def _widened(own: Margin, trained: Margin) -> Margin:
 
 
 def _fill_stripe(models: Models, tables: CompletedTables, number: int) -> dict[str, int]:
-    values = ObservedCells(tables.store, tables.schema, tables.geometry).working(number)
-    values = {column.name: values[column.name] for column in models.plan.table.modelled}
+    keyed = models.plan.grouping.keyed if models.plan.grouping else ()
+    cells = ObservedCells(tables.store, tables.schema, tables.geometry)
+    working = cells.working(number, [name for name in keyed if name in tables.schema])
+    values = {column.name: working[column.name] for column in models.plan.table.modelled}
     gaps = {name: np.isnan(values[name]) for name in tables.masks}
     plan, coded = _without_unseen(models, tables.schema, values)
     start, stop = tables.geometry.span(number)
     ids = None
     if models.id_column and models.id_column in tables.schema:
         ids = id_texts(read_carried(tables.store, number)[models.id_column])
-    rows = np.flatnonzero(np.any([np.zeros(stop - start, bool), *gaps.values()], axis=0))
+    rows = np.flatnonzero(np.any([np.full(stop - start, bool(plan.grouping)), *gaps.values()], axis=0))
     identities = row_identities(start, stop - start, ids, values.values()).take(rows)
+    coded |= {key: working.get(key, np.full(stop - start, np.nan)) for key in map(key_of, keyed)}
     new = NewRows(plan, identities, {name: cells.take(rows) for name, cells in (values | coded).items()})
     wanted = {name: mask.take(rows) for name, mask in gaps.items()}
     chains: list[Any] = [

@@ -14,7 +14,7 @@ from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
-from micefleet.sampler.groups import Groups
+from micefleet.sampler.groups import Groups, Past
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column
 
@@ -193,6 +193,7 @@ class Block:
     def __init__(self, plan: Plan, observed: Observed, space: Space) -> None:
         """Gaps start empty. Set `imputed` if there are values to restore, then call `encode`."""
         self.plan, self.observed, self.space = plan, observed, space
+        self.past: Past | None = None
         #: The current value in each gap.
         self.imputed = {name: keep(space, np.full(len(rows), np.nan)) for name, rows in observed.gaps.items()}
         rows, design = len(observed.identities), plan.design
@@ -280,7 +281,11 @@ class Block:
             if isinstance(summary := design.fields[number], GroupSummary):
                 groups, span = self.groups, design.spans[summary.field]
                 cells = Matrix(self.x, groups.order, np.arange(span.start, span.stop)).dense().T
-                cells = groups.summarise(cells, summary.kind, summary.level)
+                if summary.kind != "mean":
+                    cells = groups.neighbours(cells, summary.kind == "previous")
+                else:
+                    earlier = (past.means[number], past.sizes[summary.level]) if (past := self.past) else ()
+                    cells = groups.means(cells, summary.level, *earlier)
                 changes.append(self.write_slots(groups.order, design.spans[number].start, cells, track))
         return changes
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.methods import Record
+from micefleet.methods import Draw, Record
 from micefleet.numerics.kalman import Filtered, Known, Series
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matrix import Matrix
@@ -147,12 +147,12 @@ class EffectsQuery:
         return rows.write(self.key, track=block.plan.keeps_cross_products)
 
 
-def write_effects(block: Block, step: Step, saved: list[Record], key: int) -> None:
-    """Draw a step's effects again, from models that `MixedModel.to_record` gave."""
-    for effect, record in zip(step.effects, saved, strict=False):
-        MixedRows(MixedModel(effect, **record), block, fitting=False).write(
-            derive_key(key, "effects", effect.slot)
-        )
+def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:
+    return [MixedModel(effect, **record) for effect, record in zip(step.effects, draw.effects, strict=True)]
+
+
+def write_effects(block: Block, model: MixedModel, key: int, prior: Known | None = None) -> None:
+    MixedRows(model, block, fitting=False).write(derive_key(key, "effects", model.effect.slot), prior)
 
 
 def draw_mixed_model(

@@ -1,10 +1,12 @@
 """Fill new rows from one chain's models, which are never refitted.
 
 Each row runs a Gibbs sampler of its own, for a number of sweeps that depends on that row's gaps alone.
+Where rows come in groups, each outermost group does.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -12,7 +14,10 @@ from micefleet.methods import Cases, Draw, Record, method_named
 from micefleet.numerics.noise import derive_key
 from micefleet.sampler.block import Block, Memory, Observed, hidden_values
 from micefleet.sampler.chain import Chain
+from micefleet.sampler.effects import MixedModel, mixed_models, write_effects
 from micefleet.sampler.equations import reconcile_block
+from micefleet.sampler.groups import Groups
+from micefleet.sampler.history import recall_effects, recall_groups, remember_effects, remember_groups
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, fill_determined
 from micefleet.sampler.start import start_phases
@@ -49,7 +54,9 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
             given = {number: tuple(part[::stride].copy() for part in each) for number, each in given.items()}
             pool = Shard(plan, []).pool(replace(fill, donations=given), group)
         outcome = fill.outcome and vars(fill.outcome)
+        effects = _mixed_models(plan, step, fill) if sweep else []
         return {
+            "effects": [remember_effects(chain.ask, each, fill.key) for each in effects],
             "draw": vars(fill.draw),
             "outcome": outcome,
             "level_weights": fill.level_weights,
@@ -64,8 +71,14 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
             for phase, (steps, repeats) in enumerate(start_phases(plan, draws))
         ],
         "models": [[name, model(step, sweep, 0, most)] for name, step in plan.steps.items()],
+        "groups": remember_groups(chain.ask, plan),
         "couplings": _couplings(plan, chain.ask(Query(None, np.arange(plan.design.width), _gram))),
     }
+
+
+def _mixed_models(plan: Plan, step: Step, fill: Fill) -> list[MixedModel]:
+    outcome = mixed_models(plan.outcome, fill.outcome) if plan.outcome and fill.outcome else []
+    return [*mixed_models(step, fill.draw), *outcome]
 
 
 def _gram(cases: Cases) -> np.ndarray:
@@ -133,6 +146,8 @@ class FrozenChain:
         return imputed
 
     def _sweep(self, block: Block, sweeps: int) -> None:
+        if self.plan.grouping:
+            block.past = recall_groups(block, self.saved["groups"])
         fill_determined(block)
         block.encode()
         # A lone gap is drawn from observed values only, so it needs no start.
@@ -154,25 +169,37 @@ class FrozenChain:
                         model["level_weights"],
                         entries=model["entries"],
                     )
+                    mixed = _mixed_models(self.plan, self.plan.steps[name], fill)
+                    for each, saved in zip_longest(mixed, model["effects"]):
+                        write_effects(block, each, key, saved and recall_effects(block, each, saved))
                     fill_block(block, fill, model["pool"], track=False)
                 if model["reconciles"]:
                     reconcile_block(block, key)
 
 
 class NewRows:
-    """Rows that each have a gap, as all chains see them."""
+    """Rows that each have a gap, or all rows if they come in groups, as all chains see them."""
 
     def __init__(self, plan: Plan, identities: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
         self.identities, self.values = identities, {**values, **hidden_values(plan.hidden, values)}
         empty = {name: np.isnan(cells) for name, cells in self.values.items()}
-        self.gaps = {name: np.flatnonzero(mask) for name, mask in empty.items() if mask.any()}
+        self.gaps = {
+            name: np.flatnonzero(mask) for name, mask in empty.items() if name in plan.rules and mask.any()
+        }
         none = np.zeros(len(identities), bool)
         self.step_gaps = np.array([empty.get(name, none) for name in plan.steps], bool).reshape(
             len(plan.steps), len(identities)
         )
+        self._grouping = plan.grouping
+        if plan.grouping:
+            groups = Groups.of(plan.grouping, identities, self.values, np.asarray)
+            by_group = np.logical_or.reduceat(self.step_gaps[:, groups.order], groups.starts[0][:-1], axis=1)
+            self.step_gaps = by_group[:, groups.members(0)]
 
     def observed(self, rows: np.ndarray) -> Observed:
         values = {name: cells.take(rows) for name, cells in self.values.items()}
         gaps = {name: np.flatnonzero(np.isnan(values[name])).astype(np.int32) for name in self.gaps}
         gaps = {name: found for name, found in gaps.items() if len(found)}
-        return Observed(0, self.identities.take(rows), values, gaps, None, Memory(), portable=True)
+        identities = self.identities.take(rows)
+        groups = Groups.of(self._grouping, identities, values, np.asarray) if self._grouping else None
+        return Observed(0, identities, values, gaps, None, Memory(), portable=True, groups=groups)

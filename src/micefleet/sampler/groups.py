@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,18 @@ def key_of(name: str) -> str:
 
 KEYS = 2.0**53
 _ENDLESS = 1e30
+
+
+@dataclass(frozen=True)
+class Past:
+    """For each group of a block of new rows, what the fit knew of it."""
+
+    #: By level. Zero for a new group.
+    sizes: dict[int, np.ndarray]
+    #: By field, of shape (slots, groups).
+    means: dict[int, np.ndarray]
+    #: Of the constant columns. NaN for a new group.
+    values: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -104,15 +117,16 @@ class Groups:
         """For every row, the one that `places` gives for its group."""
         return self.order.take(self.places(rows, level)).take(self.members(level))
 
-    def summarise(self, cells: np.ndarray, kind: str, level: int) -> np.ndarray:
-        """A `GroupSummary` of cells of shape (slots, rows in `order`). A row with no neighbour is its own."""
-        starts = self.starts[level]
-        if kind == "mean":
-            sizes = np.diff(starts)
-            means = np.add.reduceat(cells, starts[:-1], axis=1, dtype=np.float64) / sizes
-            return means.astype(np.float32).repeat(sizes, axis=1)
-        shift, ends = (1, starts[:-1]) if kind == "previous" else (-1, starts[1:] - 1)
-        neighbours = np.roll(cells, shift, axis=1)
+    def means(self, cells: np.ndarray, level: int, earlier: Any = 0.0, more: Any = 0) -> np.ndarray:
+        """Shape (slots, rows in `order`), as of `cells`. A group had `more` rows with `earlier` means."""
+        sizes = np.diff(starts := self.starts[level])
+        sums = np.add.reduceat(cells, starts[:-1], axis=1, dtype=np.float64) + earlier * more
+        return (sums / (sizes + more)).astype(np.float32).repeat(sizes, axis=1)
+
+    def neighbours(self, cells: np.ndarray, previous: bool) -> np.ndarray:
+        """As `means`. A row that has no neighbour in its group is its own."""
+        ends = self.starts[-1][:-1] if previous else self.starts[-1][1:] - 1
+        neighbours = np.roll(cells, 1 if previous else -1, axis=1)
         neighbours[:, ends] = cells[:, ends]
         return neighbours
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
 from micefleet.numerics.linalg import Cholesky
 
-# In standard errors. Many predictors are tried for a slope, and one time.
-_CLEAR_SLOPES, _CLEAR_SERIES = 3.0, 2.5
+# An idle effect gets no variance and does no harm, while a missed one biases. So the tests are lenient.
+_IDLE_SLOPES, _IDLE_SERIES = 0.1, 0.01
 # As shares of the variance within groups.
 _LEAST_SLOPES, _LEAST_CORRELATION = 0.005, 0.02
 
@@ -55,7 +56,7 @@ class Residuals:
 
     def slope(self, known: Mapping[int, np.ndarray], levels: int) -> tuple[int, int] | None:
         """The place and level of the clearest slope that differs. `known` has the observed rows of each."""
-        inner, best, most = self.members[-1], None, _CLEAR_SLOPES
+        inner, best, most = self.members[-1], None, -NormalDist().inv_cdf(_IDLE_SLOPES / max(len(known) * levels, 1))
         sizes = np.bincount(inner).take(inner)
         for place, seen in known.items():
             x = self._x[:, place].clip(-4, 4) * seen
@@ -85,4 +86,4 @@ class Residuals:
             return None
         correlation = float(1 - np.square(np.diff(residuals))[np.diff(inner) == 0].sum() / (2 * squares))
         pairs = (sizes - 2).clip(0).sum()
-        return correlation if correlation > max(_CLEAR_SERIES / pairs**0.5, _LEAST_CORRELATION) else None
+        return correlation if correlation > max(-NormalDist().inv_cdf(_IDLE_SERIES) / pairs**0.5, _LEAST_CORRELATION) else None
