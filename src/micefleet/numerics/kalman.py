@@ -22,6 +22,7 @@ from micefleet.numerics.jit import (
     minus,
     multiply,
     multiply_add,
+    plus,
     splat,
     store,
 )
@@ -44,6 +45,13 @@ class States:
     noise: np.ndarray
     #: At which the last state fades, or zeros if none is serial.
     rate: np.ndarray
+    #: How much of the last state's variance it lacks as a group opens.
+    settled: np.ndarray
+
+    def prior(self, groups: int) -> "Known":
+        known = Known.nothing(groups, len(self.levels))
+        known.explained[:, -1, -1] = self.settled[0]
+        return known
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class Filtered:
         self, series: Series, states: States, prior: Known | None = None, *, scoring: bool = False
     ) -> None:
         rows, count = series.loadings.shape
-        self.series, self.states, self.prior = series, states, prior or Known.nothing(1, count)
+        self.series, self.states, self.prior = series, states, prior or states.prior(1)
         self.lasting = np.exp(-states.rate[0] * series.waits)
         #: Each state's covariance with the row's residual, given the rows before.
         self.links = np.empty((rows, count))
@@ -101,7 +109,7 @@ class Filtered:
                 series.low,
                 series.high,
             ),
-            (states.levels, states.covariance, states.noise, states.rate),
+            (states.levels, states.covariance, states.noise, states.rate, states.settled),
             (self.prior.means, self.prior.explained, ends.means, ends.explained),
             (self.links, self.values, self.surprises, self.weights, self._scoring),
             work,
@@ -186,7 +194,7 @@ def _stays(state: int, row: int, begins: np.ndarray, lasting: np.ndarray, levels
 def _filter(rows: tuple, model: tuple, known: tuple, found: tuple, work: tuple) -> int:
     """An interval counts as the normal observation that would move the states as it does."""
     begins, depth, loadings, waits, lasting, low, high = rows
-    levels, covariance, noise, rate = model
+    levels, covariance, noise, rate, settled = model
     prior_means, prior_explained, end_means, end_explained = known
     links, values, surprises, weights, scoring = found
     means, explained, linked = work
@@ -204,6 +212,8 @@ def _filter(rows: tuple, model: tuple, known: tuple, found: tuple, work: tuple) 
                         value = splat(prior_explained[own, k, j], shape)
                         store(explained, (k * count + j) * LANES, value)
                         store(explained, (j * count + k) * LANES, value)
+            at, lacking = (count * count - 1) * LANES, minus(load(settled, 0), splat(settled[0], shape))
+            store(explained, at, plus(load(explained, at), lacking))
         elif len(waits):
             stays = multiply(splat(lasting[i], shape), multiply_add(splat(-waits[i], shape), nudged, one))
             store(means, last * LANES, multiply(load(means, last * LANES), stays))

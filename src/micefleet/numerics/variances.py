@@ -2,6 +2,7 @@
 
 The parameters are the noise, an intercept for each level, a slope and its covariance with the intercept of
 its level, and what a serial state gains in one usual wait with the log of the rate at which it fades.
+A serial state may also open each group with a variance of its own, as where all start from a baseline.
 """
 
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Variances:
     sloped: int | None = None
     #: If there is a serial state: the rate to start from, and the slowest that the series could show.
     rates: tuple[float, float] | None = None
+    opening: bool = False
 
     @property
     def depth(self) -> int:
@@ -40,7 +42,13 @@ class Variances:
     def names(self) -> list[str]:
         intercepts = [f"level {level}" for level in range(len(self.inflation))]
         slope = ["slope", "covariance"] * (self.sloped is not None)
-        return ["noise", *intercepts, *slope, *["gain", "rate"] * bool(self.rates)]
+        return [
+            "noise",
+            *intercepts,
+            *slope,
+            *["opening"] * self.opening,
+            *["gain", "rate"] * bool(self.rates),
+        ]
 
     @cached_property
     def _are_variances(self) -> np.ndarray:
@@ -72,7 +80,8 @@ class Variances:
         if self.sloped is not None:
             slope = len(self.inflation)
             covariance[slope, self.sloped] = covariance[self.sloped, slope] = lanes[2 + slope]
-        return States(np.array(levels), covariance, lanes[0].copy(), rate)
+        settled = covariance[-1, -1] - lanes[-3] if self.opening else np.zeros(LANES)
+        return States(np.array(levels), covariance, lanes[0].copy(), rate, settled)
 
     def _limits(self, total: float, latent: bool) -> tuple[np.ndarray, np.ndarray]:
         low = np.where(self._are_variances, _LEAST_VARIANCE * total, -np.inf)
@@ -87,6 +96,11 @@ class Variances:
         parameters = parameters.clip(*self._limits(total, latent))
         if self.sloped is not None:
             at = self.names.index("covariance")
+            # The variance gives way too, or a slope that starts at zero would stay there.
+            least = parameters[at] ** 2 / parameters[1 + self.sloped]
+            parameters[at - 1] = max(
+                parameters[at - 1], min(least, (parameters[at - 1] + abs(parameters[at])) / 2)
+            )
             most = _CLOSEST * np.sqrt(parameters[at - 1] * parameters[1 + self.sloped])
             parameters[at] = np.clip(parameters[at], -most, most)
         return parameters

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from micefleet.methods import Draw, Record
+from micefleet.methods.norm import truncated_normal
 from micefleet.numerics.kalman import Filtered, Known, Series
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matrix import Matrix
@@ -26,9 +27,12 @@ from micefleet.sampler.plan import Step
 _MOST_PASSES = 25
 # A step of so many standard errors, as a root mean square, lands within a small part of one.
 _SETTLED = 2.0
+# From afar, short steps may only be creeping along a bent ridge.
+_FIRST_SETTLED = 0.3
 # Of the priors on standardised slopes: for a number, and for a latent.
 _PRIOR_SD, _LATENT_PRIOR_SD = 10.0, 1.5
 _FARTHEST = 20.0
+_GIBBS_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class MixedRows:
         begins = self.groups.begins
         if self._one_per_group:
             begins = begins.take(self.groups.starts[variances.depth][:-1])
-        waits = self.groups.waits / effect.wait if variances.rates else np.empty(0)
+        waits = np.fmin(self.groups.waits / effect.wait, effect.span) if variances.rates else np.empty(0)
         residuals = low - expected
         series = Series(
             begins, variances.depth, loadings, waits, residuals, residuals if high is low else high - expected
@@ -100,11 +104,25 @@ class MixedRows:
         """Draw the effects into their slot. If tracking, return its cross-products as a change from zeros."""
         block, model, rows = self.block, self.model, self.matrix.rows
         noise = block.observed.noise(key, rows)
-        calls = count()
-        effects = (
-            self.filtered(prior).draw(lambda places: noise.branch(next(calls), places).normal())
-            + self.offsets
-        )
+        calls, filtered = count(), self.filtered(prior)
+
+        def normals(places: np.ndarray) -> np.ndarray:
+            return noise.branch(next(calls), places).normal()
+
+        effects, series = filtered.draw(normals), filtered.series
+        for _ in range(_GIBBS_STEPS if model.effect.outcome.cuts and model.effect.variances.rates else 0):
+            # A serial state can all but decide a level, and a normal posterior then leaks over the cuts.
+            sd, seen = np.sqrt(model.parameters[0]), np.flatnonzero(filtered.weights)
+            low, high, values = (
+                ((series.low - effects) / sd)[seen],
+                ((series.high - effects) / sd)[seen],
+                series.low.copy(),
+            )
+            values[seen] = effects[seen] + sd * truncated_normal(
+                low, high, noise.branch(next(calls), seen).uniform()
+            )
+            effects = Filtered(replace(series, low=values, high=values), filtered.states, prior).draw(normals)
+        effects += self.offsets
         if model.effect.outcome.cuts:
             # So that its coefficient is about one, which no prior holds back.
             effects /= np.sqrt(model.parameters[0])
@@ -180,6 +198,7 @@ def draw_mixed_model(
         crossed,
     )
     precisions = np.where(slots == 0, 1e-2, 1) / (_LATENT_PRIOR_SD if latent else _PRIOR_SD) ** 2
+    settled = _SETTLED if memory else _FIRST_SETTLED
     for _ in range(_MOST_PASSES):
         cross, sums, (rows, *moments), by_crossed = ask(ScoringQuery(model))
         factor = Cholesky.of(cross[:-1, :-1] + np.diag(precisions), dependent=1e-6)
@@ -197,7 +216,7 @@ def draw_mixed_model(
             crossed = _crossed_effects(model.crossed, by_crossed, rng)
         model = replace(model, coefficients=fitted, parameters=parameters, stretch=stretch, crossed=crossed)
         near = distance < _SETTLED**2 * (len(slots) + 2) and stretched < 0.02
-        if near and change @ information @ change < _SETTLED**2 * len(change):
+        if near and change @ information @ change < settled**2 * len(change):
             break
     memory.update(model.to_record(), total=total)
     drawn = variances.drawn(model.parameters, information, total, latent, rng)

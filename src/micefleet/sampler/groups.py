@@ -42,7 +42,6 @@ def key_of(name: str) -> str:
 
 
 KEYS = 2.0**53
-_ENDLESS = 1e30
 
 
 @dataclass(frozen=True)
@@ -101,9 +100,9 @@ class Groups:
 
     @property
     def waits(self) -> np.ndarray:
-        """In `order`, the time since the row before. It is endless if either has no time."""
+        """In `order`, the time since the row before. NaN if either has no time."""
         assert self.times is not None
-        return np.fmin(np.abs(np.diff(self.times, prepend=np.nan)), _ENDLESS)
+        return np.abs(np.diff(self.times, prepend=np.nan))
 
     def places(self, rows: np.ndarray, level: int) -> np.ndarray:
         """For each group, the place in `order` of its first row among `rows`, or else of its first of all."""

@@ -127,7 +127,7 @@ def recall_effects(block: Block, model: MixedModel, saved: list[Record]) -> Know
     """A new group is left to the prior."""
     states, groups, level = model.effect.variances.states(model.parameters), block.groups, len(saved) - 1
     firsts = groups.starts[level][:-1]
-    known = Known.nothing(len(firsts), len(states.levels))
+    known = states.prior(len(firsts))
     returning, places = _found(saved[-1], _keys(block, level))
     known.means[returning], known.explained[returning] = (
         saved[-1]["means"][places],
@@ -140,6 +140,7 @@ def recall_effects(block: Block, model: MixedModel, saved: list[Record]) -> Know
         known.means[returning, -1] *= lasting
         known.explained[returning, -1] *= lasting[:, None]
         known.explained[returning, :, -1] *= lasting[:, None]
+        known.explained[returning[~(waits > 0)], -1, -1] = states.settled[0]
     if level:
         outer, parents = (
             np.flatnonzero(states.levels == 0),

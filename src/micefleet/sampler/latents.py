@@ -50,7 +50,8 @@ class Effect:
     residual_variance: float
     #: The slot whose slope differs among groups.
     slope: int = 0
-    #: The usual time from one row to the next.
+    #: The usual time from one row to the next, and how many of those a long group spans.
     wait: float = 1.0
+    span: float = 1.0
     #: The sorted keys of a crossed factor's groups.
     crossed: np.ndarray | None = None

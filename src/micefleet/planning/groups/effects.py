@@ -28,6 +28,9 @@ _WIDEST_SUMMARISED = 6
 # The spread of a column's group means, against what chance gives. Below it they are all but equal.
 _LEAST_SPREAD = 0.3
 _MOST_SLOPES = 24
+# A serial state lasts at most so many times as long as a long group.
+_SLOWEST = 20
+_GROUPS_FOR_OPENING = 30
 # Of the variance within groups, that between neighbours in time: a column that is worth its neighbours.
 _SERIAL = 0.15
 
@@ -195,8 +198,7 @@ class _Study:
     @cached_property
     def _waits(self) -> tuple[float, float]:
         """The usual time between two rows of a group, and how many of those a long group spans."""
-        waits = np.where(self.groups.begins < len(self.groups.starts), 0, self.groups.waits)
-        waits[waits >= 1e30] = 0
+        waits = np.where(self.groups.begins < len(self.groups.starts), 0, np.nan_to_num(self.groups.waits))
         if not waits.any():
             return 1.0, 1.0
         usual = float(np.median(waits[waits > 0]))
@@ -250,15 +252,20 @@ class _Study:
             correlation = residuals.correlation() if self.grouping.time else None
         if not (levels or correlation):
             return None
-        rates = (float(-np.log(max(correlation, 0.5))), 1 / (3 * self._waits[1])) if correlation else None
+        rates = (
+            (float(-np.log(max(correlation, 0.5))), 1 / (_SLOWEST * self._waits[1])) if correlation else None
+        )
+        # The filter has no lane left for it beside two levels and a slope.
+        many = max(self.grouping.counts, default=1) >= _GROUPS_FOR_OPENING
+        opening = bool(rates and many and not outcome.cuts and not (levels == 2 and slope))
         inflation = tuple(self._inflation(step, each, seen) for each in range(levels))
         return Effect(
             0,
             outcome,
-            Variances(inflation, slope and slope[1], rates),
+            Variances(inflation, slope and slope[1], rates, opening),
             1.0 if outcome.cuts else max(residuals.variance, 1e-8),
             places[slope[0]] if slope else 0,
-            self._waits[0] if rates else 1.0,
+            *(self._waits if rates else (1.0, 1.0)),
             self._crossed if level is None else None,
         )
 

@@ -10,8 +10,8 @@ from micefleet.methods.norm import response_of
 from micefleet.methods.response import Response
 from micefleet.sampler.latents import Latent, Number
 
-#: A number with so few values is an ordered category.
-_FEW_VALUES = 10
+# A number with so few values is an ordered category: for a linear model, and for any other.
+_FEW_VALUES, _FEW_COUNTS = 10, 64
 # The commonest levels of a nominal column that have an effect of their own.
 MOST_EFFECTS = 6
 
@@ -27,10 +27,10 @@ def outcomes(target: Target, observed: np.ndarray) -> list[Number | Latent]:
             _flag(value, shares)
             for value in np.sort(values[np.argsort(-counts, kind="stable")[:MOST_EFFECTS]])
         ]
-    if len(values) <= _FEW_VALUES:
+    method, response = method_named(target.method), response_of(target)
+    if len(values) <= (_FEW_VALUES if method.linear else _FEW_COUNTS):
         cuts = tuple(map(NormalDist().inv_cdf, counts.cumsum()[:-1] / counts.sum()))
         return [Latent(cuts, tuple((values[:-1] + np.diff(values) / 2).tolist()), ordered=True)]
-    method, response = method_named(target.method), response_of(target)
     if not method.linear:
         # A model of counts has a log link.
         scale = LogScale(-0.5, 0.0) if method.extrapolates else None

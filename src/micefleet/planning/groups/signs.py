@@ -56,7 +56,11 @@ class Residuals:
 
     def slope(self, known: Mapping[int, np.ndarray], levels: int) -> tuple[int, int] | None:
         """The place and level of the clearest slope that differs. `known` has the observed rows of each."""
-        inner, best, most = self.members[-1], None, -NormalDist().inv_cdf(_IDLE_SLOPES / max(len(known) * levels, 1))
+        inner, best, most = (
+            self.members[-1],
+            None,
+            -NormalDist().inv_cdf(_IDLE_SLOPES / max(len(known) * levels, 1)),
+        )
         sizes = np.bincount(inner).take(inner)
         for place, seen in known.items():
             x = self._x[:, place].clip(-4, 4) * seen
@@ -86,4 +90,8 @@ class Residuals:
             return None
         correlation = float(1 - np.square(np.diff(residuals))[np.diff(inner) == 0].sum() / (2 * squares))
         pairs = (sizes - 2).clip(0).sum()
-        return correlation if correlation > max(-NormalDist().inv_cdf(_IDLE_SERIES) / pairs**0.5, _LEAST_CORRELATION) else None
+        return (
+            correlation
+            if correlation > max(-NormalDist().inv_cdf(_IDLE_SERIES) / pairs**0.5, _LEAST_CORRELATION)
+            else None
+        )

@@ -16,6 +16,7 @@ from micefleet.planning.shapes.pilot import Pilot, observe
 from micefleet.planning.shapes.reshape import possible, reshape, without_fields
 from micefleet.planning.shapes.screen import Screen
 from micefleet.planning.shapes.search import search
+from micefleet.planning.shapes.trends import trends
 from micefleet.sampler.groups import Grouping
 from micefleet.sampler.plan import Plan, Step
 from micefleet.settings import Settings
@@ -49,6 +50,7 @@ def add_shapes(
         Catalogue(plan, observed, constant),
         {name: barred.get(name, set()) for name in plan.steps},
     )
+    pinned |= dict.fromkeys(searched, trends(catalogue, grouping))
     shapes = {
         name: possible(step, pinned.get(name, set()) - barred[name], catalogue)
         for name, step in plan.steps.items()
@@ -70,7 +72,7 @@ def _searched(catalogue: Catalogue, waiting: list[str], given: Shapes, barred: S
             step, own = plan.steps[name], shapes[name]
             if number == 1 and plan.changing[step.slots].any():
                 # The first look saw predictors filled by straight lines, and may have found their faults.
-                own = set(filter(is_lasting, own))
+                own = given[name] | set(filter(is_lasting, own))
                 dropped = (catalogue.field(name, term, own) for term in filter(is_term, shapes[name] - own))
                 step = without_fields(plan, step, dropped)
             look = Look(pilot, screen, catalogue, step, own, barred[name], room)

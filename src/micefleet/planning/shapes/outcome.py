@@ -31,7 +31,7 @@ def with_outcome(shapes: Shapes, catalogue: Catalogue) -> Plan:
     gains = {
         name: _gain(name, own, catalogue, values)
         for name, own in shapes.items()
-        if not straight.outcome and _may_lead(straight, name, own)
+        if not straight.outcome and _may_lead(catalogue, name, own)
     }
     if not gains or not gains[outcome := max(gains, key=gains.__getitem__)] > 0:
         return reshape(shapes, catalogue)
@@ -82,7 +82,15 @@ def _is_blind(shape: Shape, outcome: str) -> bool:
     return all(part.column not in (outcome, None) for part in shape)
 
 
-def _may_lead(plan: Plan, name: str, shapes: set[Shape]) -> bool:
+def _drawn(catalogue: Catalogue, shapes: set[Shape]) -> list[str]:
+    """One row's likelihood cannot judge a value that a whole group takes."""
+    return [
+        name for name in _columns(shapes) if name in catalogue.plan.steps and name not in catalogue.constant
+    ]
+
+
+def _may_lead(catalogue: Catalogue, name: str, shapes: set[Shape]) -> bool:
+    plan = catalogue.plan
     terms = all(is_term(shape) and shape[0].kind != CELLS for shape in shapes)
     plain = any(len(shape) == 2 and not any(part.kind for part in shape) for shape in shapes)
     if (
@@ -90,7 +98,7 @@ def _may_lead(plan: Plan, name: str, shapes: set[Shape]) -> bool:
         or plan.steps[name].target.column.kind != "continuous"
     ):
         return False
-    drawn = [plan.steps[each] for each in _columns(shapes) if each in plan.steps]
+    drawn = [plan.steps[each] for each in _drawn(catalogue, shapes)]
     ruled = (
         step.move or step.yields or step.downstream or step.named_terms or plan.rules[step.name].sources
         for step in (plan.steps[name], *drawn)

@@ -1,6 +1,7 @@
 """Whether a skewed number is better modelled by its logarithm."""
 
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from micefleet.planning.shapes.selection import residuals_on
 # Of a rank correlation: in standard errors, and outright.
 _RISING_SPREAD, _LEAST_RISE = 2.5, 0.1
 _CLOSE = 1.15
+# The share of the residual variance, beyond chance, that shows a mean to be bent.
+_BENT = 0.02
 
 
 def better_scale(
@@ -21,10 +24,14 @@ def better_scale(
     The designs have shape (columns, rows). The `bent` one keeps a missed curve from passing for spread.
     """
     means, closer = (_fitted(design, y) for design in (straight, bent))
+    # Where neither scale is straight, both are judged with their curves.
+    designs, chance = [(straight, means)], 5 * (len(bent) - len(straight) + 2) / len(y)
+    if np.var(y - means) > np.var(y - closer) * (1 + _BENT + chance):
+        designs.append((bent, closer))
     sizes, best, least = _ranks(np.abs(y - closer)), None, np.inf
-    for shape, scale in scales.items():
+    for (shape, scale), (design, means) in product(scales.items(), designs):
         logs = scale(y)
-        fitted = _fitted(straight, logs)
+        fitted = _fitted(design, logs)
         if not np.ptp(fitted) or not np.ptp(closer):
             continue
         rising = scale.sign * np.corrcoef(_ranks(closer), sizes)[0, 1]
