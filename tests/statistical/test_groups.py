@@ -149,6 +149,17 @@ def test_long_outages_are_bridged_from_both_ends(uneven):
     assert (filled.y - full.y)[out].abs().median() < 2.6
 
 
+@pytest.mark.parametrize("ids", ["labels", "numbers"])
+@pytest.mark.parametrize("time", ["dates", "numbers"])
+def test_a_few_series_are_found_by_their_time(ids, time):
+    rng, full = walks(6)
+    table = hidden(full, y=rng.random(len(full)) < 0.3)
+    table["id"] = "sensor " + table.id.astype(str) if ids == "labels" else table.id
+    table["t"] = pd.Timestamp("2026-03-01") + pd.to_timedelta(table.t, "h") if time == "dates" else table.t
+    filled = completed(table.rename(columns={"id": "where"}), groups=None)
+    assert steps(full.assign(y=filled.y)) == pytest.approx(steps(full), rel=0.1)
+
+
 def test_one_series_needs_no_ids():
     rng, full = walks(1, 3000)
     filled = completed(hidden(full, y=rng.random(3000) < 0.3).drop(columns="id"), groups=None, time="t")
@@ -163,13 +174,15 @@ def test_a_lasting_state_switches_as_seldom_as_it_truly_does():
     assert got == pytest.approx(truth, abs=0.025)
 
 
-def test_dropout_after_a_bad_visit_leaves_no_bias():
+def test_dropout_after_a_bad_visit_is_made_good():
     rng, full = walks(3000, 5)
     full["y"] -= 0.9 * full.groupby("id").y.transform("first")
     leaves = (full.groupby("id").y.shift() + rng.logistic(size=len(full)) > 1.5).groupby(full.id).cummax()
     table, last = hidden(full, y=leaves), full.t == 5
     assert table.y[last].mean() < full.y[last].mean() - 0.7
-    assert completed(table, time="t").y[last].mean() == pytest.approx(full.y[last].mean(), abs=0.12)
+    run = micefleet.impute(table, m=10, groups="id", time="t")
+    means = [run.complete(number).y[last].mean() for number in range(run.m)]
+    assert np.mean(means) == pytest.approx(full.y[last].mean(), abs=0.12)
 
 
 def test_rows_with_no_id_are_groups_of_their_own():

@@ -21,6 +21,7 @@ _CLOSEST = 0.97
 _SHRINK, _GROW = 0.05, 4.0
 # What fades faster than this in a usual wait is noise.
 _FASTEST = 1.2
+_STRAIGHT = 0.3
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,13 @@ class Variances:
         settled = covariance[-1, -1] - lanes[-3] if self.opening else np.zeros(LANES)
         return States(np.array(levels), covariance, lanes[0].copy(), rate, settled)
 
+    def _sizes(self, parameters: np.ndarray, total: float) -> np.ndarray:
+        """How far each parameter could plausibly move."""
+        sizes = np.abs(parameters) + total
+        if self.rates:
+            sizes[-2:] = parameters[-2] - total * np.expm1(-2 * np.exp(parameters[-1])), 1.0
+        return sizes
+
     def _limits(self, total: float, latent: bool) -> tuple[np.ndarray, np.ndarray]:
         low = np.where(self._are_variances, _LEAST_VARIANCE * total, -np.inf)
         high = np.full(len(low), np.inf)
@@ -116,9 +124,7 @@ class Variances:
         score = sums[0, 1 : count + 1] / nudges
         information = sums[1 : count + 1, 1 : count + 1] / np.outer(nudges, nudges)
         # Enough to keep a parameter in place that the rows say nothing about.
-        sizes = np.abs(parameters) + total
-        if self.rates:
-            sizes[-2:] = parameters[-2] - total * np.expm1(-2 * np.exp(parameters[-1])), 1.0
+        sizes = self._sizes(parameters, total)
         information += np.diag(sizes**-2.0)
         if latent:
             states = self.states(parameters)
@@ -142,6 +148,9 @@ class Variances:
         rng: np.random.Generator,
     ) -> np.ndarray:
         """Normal about the estimates, but for a variance skewed as an inverse chi-square is."""
+        if self.rates:
+            # Where the parts of a series stand in for each other, the ridge of equal fits is bent.
+            information = information + np.diag((_STRAIGHT * self._sizes(parameters, total)) ** -2.0)
         covariance = _inverse(information)
         errors = np.sqrt(covariance.diagonal())
         spectrum, axes = np.linalg.eigh(covariance / np.outer(errors, errors))
@@ -151,8 +160,9 @@ class Variances:
         deviation = _bounded_step(information, information @ deviation, low - parameters, high - parameters)
         sizes = np.maximum(np.abs(parameters), errors)
         skewed = sizes * np.expm1(deviation / sizes + (errors / sizes) ** 2 / 2)
-        # Many groups leave nothing to skew, and next to zero a variance is no chi-square.
-        drawn = parameters + np.where(self._are_variances & (parameters > errors), skewed, deviation)
+        # Next to zero a variance is no chi-square, and nor is one that trades off against a serial state.
+        alone = self._are_variances & (parameters > errors) & (not self.rates)
+        drawn = parameters + np.where(alone, skewed, deviation)
         drawn[1 : 1 + len(self.inflation)] *= self.inflation
         return self._admitted(drawn, total, latent)
 

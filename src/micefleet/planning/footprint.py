@@ -13,6 +13,8 @@ from micefleet.schema import Schema
 from micefleet.settings import Settings
 
 # Python with its libraries loaded.
+# What fitting group effects holds for each row of a block.
+_FILTER_ROW_BYTES = 250
 _BASE_BYTES = 300_000_000
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
@@ -77,6 +79,8 @@ def estimate(
         + int((observed + 2 * chain) * largest[1])
         + 4 * 8 * width**2
     )
+    if grouping:
+        working += int(rows * largest[1]) * _FILTER_ROW_BYTES
     overhead = _BASE_BYTES + min(capacity.threads, max(m, blocks, geometry.stripes)) * working
     room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
     if overhead > 0.9 * capacity.memory_bytes:

@@ -77,6 +77,20 @@ def candidates(
                 yield Candidate(name, "number")
 
 
+def few_valued(schema: Schema, margins: Mapping[str, Margin], settings: Settings) -> dict[str, int]:
+    """The columns of a few labels or whole numbers that could name series, and how many each has."""
+    used = {settings.time, *_named_in_models(settings)}
+    return {
+        column.name: count
+        for column in schema.modelled
+        if column.name not in used
+        and not is_to_be_filled(given := settings.column(column.name))
+        and (column.kind in ("nominal", "binary") or (column.kind == "count" and not given.kind))
+        and column.missing <= _NUMBER_GAPS * schema.rows
+        and 1 < (count := len(margins[column.name].support)) <= MOST_INDICATORS
+    }
+
+
 def _may_be_numbering(column: Column, margin: Margin, rows: int) -> bool:
     whole = column.kind in ("count", "continuous") and column.step == 1
     if not whole or len(margin.support) < FEWEST_GROUPS or column.missing > _SERIAL_GAPS * rows:

@@ -12,7 +12,7 @@ from micefleet.grammar import quote
 from micefleet.methods import method_named
 from micefleet.notes import Note
 from micefleet.numerics.variances import Variances
-from micefleet.planning.groups.outcomes import outcomes
+from micefleet.planning.groups.outcomes import free_to_drift, outcomes
 from micefleet.planning.groups.signs import Residuals, centred, renumbered
 from micefleet.planning.rows import ObservedRows, Sample
 from micefleet.planning.widening import widened
@@ -61,6 +61,11 @@ def add_effects(plan: Plan, sample: Sample, rows: ObservedRows) -> Plan:
             outcome = (at for at, each in enumerate(old.fields) if each.sources == (plan.outcome.name,))
             slots = np.union1d(step.slots, design.slots(outcome))
             step = replace(step, slots=slots, compatible=False, fits_completed=False)
+
+        if any(each.variances.rates for each in own) and not step.target.column.categorical:
+            step = replace(
+                step, target=free_to_drift(step.target, study.block.cases(step.name, step.slots[:1]).y)
+            )
 
         def extended(slots: np.ndarray) -> np.ndarray:
             added = [

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from micefleet.design.expressions import Values
 from micefleet.errors import InputError
 from micefleet.numerics.blas import single_threaded_blas
-from micefleet.planning.groups.candidates import is_to_be_filled
+from micefleet.planning.groups.candidates import few_valued, is_to_be_filled
 from micefleet.planning.groups.census import census, constant_in
 from micefleet.planning.groups.levels import declared_levels, found_levels
 from micefleet.planning.groups.sample import Quota, estimated_groups, joint_keys, numbered, take
-from micefleet.planning.groups.timing import group_time, series_time
+from micefleet.planning.groups.timing import few_series, group_time, series_time
 from micefleet.planning.rows import ObservedRows, Sample, sample_size
 from micefleet.sampler.groups import Grouping, key_of
 from micefleet.schema import Margin, Schema
@@ -36,10 +37,10 @@ def find_grouping(
         else:
             grouping = declared_levels(schema, settings, rows)
         grouping = replace(grouping, time=settings.time)
+        if searching and not grouping.ids:
+            grouping = _series(schema, margins, settings, rows, sample().values)
         if grouping.ids:
-            grouping = _surveyed(schema, margins, grouping, rows, searching and not settings.time)
-        elif searching and not settings.time:
-            grouping = replace(grouping, time=series_time(schema, rows, sample().values))
+            grouping = _surveyed(schema, margins, grouping, rows, searching and not grouping.time)
     if not (grouping.ids or grouping.time):
         return None
     declared = (*(settings.groups or ()), settings.time)
@@ -51,6 +52,17 @@ def find_grouping(
         or (name in found and schema[name].categorical and schema[name].missing)
     )
     return replace(grouping, found=found, imputed=imputed)
+
+
+def _series(
+    schema: Schema, margins: Mapping[str, Margin], settings: Settings, rows: ObservedRows, values: Values
+) -> Grouping:
+    """Of a table in which no column is a group by itself: one series, a few, or none."""
+    if not settings.time and (time := series_time(schema, rows, values)):
+        return Grouping((), (), time)
+    if few := few_series(schema, few_valued(schema, margins, settings), values, settings.time):
+        return Grouping(few[:1], (), few[1])
+    return Grouping((), (), settings.time)
 
 
 def _surveyed(

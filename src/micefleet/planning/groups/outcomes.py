@@ -1,5 +1,6 @@
 """The numbers, seen or latent, whose group effects a column's model takes."""
 
+from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
@@ -8,6 +9,8 @@ from micefleet.design.curves import LogScale
 from micefleet.methods import Target, method_named
 from micefleet.methods.norm import response_of
 from micefleet.methods.response import Response
+from micefleet.planning.shapes.candidates import MOST_VALUES, Candidates
+from micefleet.planning.shapes.labels import CLOSE_FIT
 from micefleet.sampler.latents import Latent, Number
 
 # A number with so few values is an ordered category: for a linear model, and for any other.
@@ -41,3 +44,19 @@ def outcomes(target: Target, observed: np.ndarray) -> list[Number | Latent]:
 
 def _flag(value: float, shares: dict[float, float]) -> Latent:
     return Latent((NormalDist().inv_cdf(1 - shares[value]),), (float(value),), ordered=False)
+
+
+def free_to_drift(target: Target, observed: np.ndarray) -> Target:
+    """Those who drop out of a series go on to values that nobody who stayed has shown."""
+    own, response = Candidates(target.column, target.margin, observed), response_of(target)
+    if (
+        target.named
+        or response.scale
+        or len(own.values) <= MOST_VALUES
+        or not method_named(target.method).takes_response
+    ):
+        return target
+    free = own.response({CLOSE_FIT}, observed_only=False)
+    return replace(
+        target, response=replace(response, snapped=free.snapped, limits=free.limits, grain=free.grain)
+    )

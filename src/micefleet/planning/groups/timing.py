@@ -55,6 +55,43 @@ def series_time(schema: Schema, rows: ObservedRows, values: Values) -> str | Non
     return None
 
 
+def few_series(
+    schema: Schema, names: Mapping[str, int], values: Values, time: str | None
+) -> tuple[str, str] | None:
+    """Of these columns, each with so few values, one that names series such as sensors, and their time."""
+    if schema.rows < _RUN or not fits_one_block(schema) or not any(each.missing for each in schema.modelled):
+        return None
+    merits, times = (
+        {},
+        [each for each in schema.modelled if _may_be_time(each, schema) and time in (None, each.name)],
+    )
+    for name, count in names.items():
+        for column in times:
+            own = values[column.name]
+            if column.name == name or not (
+                time or column.kind == "datetime" or _is_schedule(column, own, schema.rows / count)
+            ):
+                continue
+            if not _is_untied(groups := numbered(values[name]), own):
+                continue
+            order = np.lexsort((own, groups))
+            order = order[~np.isnan(own[order])]
+            cells = _residuals(schema, Measures.of(schema, values, [name, column.name]), column.name)[
+                :, order
+            ]
+            cells = _without_trend(groups[order], own[order], cells)
+            correlations, z = serial_correlation(groups[order], own[order], cells, True)
+            clear = (correlations > _IN_SERIES) & (z > bar(len(cells) * len(names) * len(times)) + 1)
+            if clear.any():
+                merits[name, column.name] = z[clear].max()
+    return max(merits, key=merits.__getitem__, default=None)
+
+
+def _is_schedule(column: Column, times: np.ndarray, length: float) -> bool:
+    """Whether whole numbers have about as many values as a series has rows."""
+    return column.step == 1 and bool(0.9 * length <= np.nanmax(times) - np.nanmin(times) + 1 <= 3 * length)
+
+
 def group_time(
     schema: Schema,
     margins: Mapping[str, Margin],
