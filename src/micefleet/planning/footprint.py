@@ -12,9 +12,9 @@ from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 
-# Python with its libraries loaded.
 # What fitting group effects holds for each row of a block.
 _FILTER_ROW_BYTES = 250
+# Python with its libraries loaded.
 _BASE_BYTES = 300_000_000
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
