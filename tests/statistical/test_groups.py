@@ -223,10 +223,15 @@ def test_a_new_group_comes_from_the_prior_and_its_own_rows(fitted):
 
 
 def test_a_groups_new_values_do_not_depend_on_other_groups(fitted):
-    _, table, _ = fitted
-    table = table.assign(id="p" + table.id.astype(str))
-    run, some = micefleet.impute(table, m=1, groups="id", columns={"id": {"kind": "id"}}), table.id < "p2"
+    _, table, run = fitted
+    some = table.id % 3 == 0
     pd.testing.assert_frame_equal(run.apply(table[some]).complete(0), run.apply(table).complete(0)[some])
+
+
+def test_like_rows_of_a_group_get_noise_of_their_own(fitted):
+    _, table, run = fitted
+    filled = run.apply(table.iloc[[0] * 200].assign(y=np.nan)).complete(0)
+    assert filled.y.std() == pytest.approx(0.5, rel=0.5)
 
 
 def test_a_returning_series_goes_on_from_where_it_ended():

@@ -69,3 +69,23 @@ def test_counts_and_a_straight_line_of_them_do_not_drive_each_other_up():
     for method in ("poisson", "negbin"):
         tables = completed(table, methods={"continuous": "norm", "count": method}, discover=[])
         assert max(each.calls.max() for each in tables) < 10 * table.calls.max()
+
+
+def test_a_skewed_column_with_a_bent_mean_gets_its_logarithm():
+    rng = np.random.default_rng(0)
+    age = rng.uniform(18, 85, 5000).round()
+    pay = pd.Series(rng.lognormal(8 - ((age - 50) / 30) ** 2, 0.4))
+    gaps = rng.random(5000) < 0.4
+    run = micefleet.impute(pd.DataFrame({"age": age, "pay": pay.mask(gaps)}), m=1)
+    assert "log scale" in run.summary()
+    errors = (np.log(run.complete(0).pay) - 8 + ((age - 50) / 30) ** 2)[gaps]
+    assert (errors.mean(), errors.std()) == pytest.approx((0, 0.4), abs=0.03)
+
+
+def test_an_interaction_with_gaps_on_both_sides_keeps_its_size():
+    rng = np.random.default_rng(0)
+    x, z, noise = rng.standard_normal((3, 30_000))
+    table = pd.DataFrame({"x": x, "z": z, "y": 0.5 * (x + z + x * z) + noise})
+    run = micefleet.impute(table.mask(rng.random(table.shape) < [0, 0.3, 0.3]), m=3)
+    assert "drawn to suit the interaction in the model of y" in run.summary()
+    assert run.pool("y ~ x * z").estimate["x:z"] == pytest.approx(0.5, abs=0.02)

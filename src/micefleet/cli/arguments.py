@@ -105,6 +105,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("input", metavar="INPUT", help=_INPUT)
     add("--share", type=float, default=0.1, help="the share of known cells to hide (default: 0.1)")
+    add("--whole-groups", action="store_true", help="hide each column in that share of the groups")
     add("--json", action="store_true", help="print JSON")
 
     add = command("pool", "runs", "fit a model on every completed table and pool it", _add_cluster)

@@ -30,7 +30,8 @@ def impute(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     settings = settings_from(options).model_dump(exclude_defaults=True)
-    display.show_frame(micefleet.evaluate(options.input, share=options.share, **settings), options.json)
+    scores = micefleet.evaluate(options.input, options.share, whole_groups=options.whole_groups, **settings)
+    display.show_frame(scores, options.json)
 
 
 def demo(options: Namespace) -> None:

@@ -22,7 +22,7 @@ from micefleet.planning.footprint import cut, readable
 from micefleet.sampler.breaches import broken_note, count_breaches
 from micefleet.sampler.frozen import FrozenChain, NewRows
 from micefleet.sampler.groups import key_of
-from micefleet.sampler.identities import id_texts, row_identities
+from micefleet.sampler.identities import grouped_identities, id_texts, row_identities
 from micefleet.sampler.plan import Plan, describe_column
 from micefleet.schema import Margin, Schema
 from micefleet.settings.read_options import Reading
@@ -235,9 +235,14 @@ def _fill_stripe(models: Models, tables: CompletedTables, number: int) -> dict[s
     if models.id_column and models.id_column in tables.schema:
         ids = id_texts(read_carried(tables.store, number)[models.id_column])
     rows = np.flatnonzero(np.any([np.full(stop - start, bool(plan.grouping)), *gaps.values()], axis=0))
-    identities = row_identities(start, stop - start, ids, values.values()).take(rows)
-    coded |= {key: working.get(key, np.full(stop - start, np.nan)) for key in map(key_of, keyed)}
-    new = NewRows(plan, identities, {name: cells.take(rows) for name, cells in (values | coded).items()})
+    keys = {key: working.get(key, np.full(stop - start, np.nan)) for key in map(key_of, keyed)}
+    if keys:
+        identities = grouped_identities(list(keys.values()), values.values())
+    else:
+        identities = row_identities(start, stop - start, ids, values.values()).take(rows)
+    new = NewRows(
+        plan, identities, {name: cells.take(rows) for name, cells in (values | coded | keys).items()}
+    )
     wanted = {name: mask.take(rows) for name, mask in gaps.items()}
     chains: list[Any] = [
         (_Filling(chain, FrozenChain(plan, chain, saved), new, wanted), [])

@@ -34,11 +34,22 @@ def row_identities(start: int, rows: int, ids: pa.Array | None, columns: Iterabl
     places = np.arange(start, start + rows)
     if ids is None or ids.null_count == rows:
         return places
-    hashes = _hashes(ids, _hash_texts)
+    return np.where(_nulls(ids), places, _with_values(_hashes(ids, _hash_texts), columns))
+
+
+def grouped_identities(keys: Sequence[np.ndarray], columns: Iterable[np.ndarray]) -> np.ndarray:
+    """A hash of each row's groups and working values. Rows of a group that are alike are still told apart."""
+    hashes = _with_values(np.zeros(len(keys[0]), np.uint64), (*keys, *columns))
+    order = np.argsort(hashes, kind="stable")
+    hashes[order] += np.arange(len(order)) - hashes[order].searchsorted(hashes[order])
+    return hashes
+
+
+def _with_values(hashes: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
     for values in columns:
         # Every NaN, and both zeros, must have the same bits.
         _mix(np.fmin(values + 0.0, np.inf).view(np.uint64), hashes)
-    return np.where(_nulls(ids), places, hashes.view(np.int64))
+    return hashes.view(np.int64)
 
 
 def with_keys(

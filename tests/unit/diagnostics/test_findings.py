@@ -313,3 +313,13 @@ def test_a_large_category_with_no_effect_raises_nothing():
         "held_at_zero" in draw["events"] for draw in run._stored.checkpoint(0).record()["draws"].values()
     )
     assert not run.diagnostics().findings
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(70, ["beyond_range"]), (100, [])])
+def test_gaps_beyond_a_predictors_observed_range_are_named(limit, expected):
+    rng = np.random.default_rng(0)
+    age = rng.uniform(20, 90, 2000)
+    pay = pd.Series(rng.normal(30, 5, 2000)).mask((age > limit) | (rng.random(2000) < 0.2))
+    findings = micefleet.impute(pd.DataFrame({"age": age, "pay": pay}), m=2).diagnostics().findings
+    assert [each.code for each in findings] == expected
+    assert all(each.values["predictor"] == "age" for each in findings)
