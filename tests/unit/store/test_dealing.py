@@ -111,7 +111,7 @@ def test_the_footprint_follows_the_largest_block():
     def footprint(sizes):
         dealing = replace(stored.plan.dealing, sizes=np.array(sizes))
         plan = replace(stored.plan, blocks=len(sizes), dealing=dealing)
-        return estimate(schema, geometry, spec.settings, Capacity(2, 1, 10**9, 10**12), plan)
+        return estimate(schema, geometry, spec.settings, Capacity(2, 1, 15 * 10**8, 10**12), plan)
 
     even, uneven = footprint([rows // 100] * 100), footprint([rows // 200] * 50 + [3 * rows // 200] * 50)
     assert even.blocks == 100
