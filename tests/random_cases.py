@@ -205,6 +205,22 @@ class _Maker:
             if name not in self.case.gates:
                 given["predictors"] = [".", self.pick([f"I({x} ** 2)", f"poly({x}, 2)", f"{x}:normal0"])]
 
+    def grouped(self, table):
+        """Ids with gaps, within which one column is constant; perhaps a second level, and a time."""
+        size, settings, rng = len(table), self.case.settings, self.rng
+        constant = pd.factorize(self.truth[self.pick(list(self.case.kinds))])[0] * self.chance(0.6)
+        unit = pd.Series(1000 * constant + rng.integers(self.pick([2, 8, 40]), size=size))
+        added = {"unit": unit.mask(rng.random(size) < self.pick([0, 0.05]))}
+        if self.chance(0.4):
+            added["ward"] = unit % 1000 // 4 if self.chance(0.6) else pd.Series(rng.integers(9, size=size))
+        settings["groups"] = list(added)
+        for name in added:
+            self.case.kinds[name], self.columns[name] = "id", {"kind": "id"}
+        if self.chance(0.5):
+            added["moment"] = pd.Series(self.shared + 0.3 * rng.standard_normal(size))
+            settings["time"], self.case.kinds["moment"] = "moment", "continuous"
+        return table.assign(**{name: cells.to_numpy() for name, cells in added.items()})
+
     def make(self):
         case, rng = self.case, self.rng
         for _ in range(rng.integers(5)):
@@ -245,6 +261,7 @@ class _Maker:
             # Hundreds of sweeps of rejected draws would take minutes.
             case.settings["sweeps"] = 12
         table = table[rng.permutation(table.columns).tolist()]
+        table = self.grouped(table) if self.chance(0.25) else table
         case.table, case.new_rows = table[: self.rows], table[self.rows :]
         return case
 
