@@ -118,11 +118,11 @@ def test_a_second_factor_keeps_its_share(second):
     rng, full, level = people(1500, 10)
     full["other"] = full.id % 100 if second == "nested" else rng.integers(0, 100, len(full))
     full["y"] = level + rng.standard_normal(100)[full.other] + full.x + rng.standard_normal(len(full))
-    filled = completed(
-        hidden(full, y=(rng.random(len(full)) < 0.4) | (full.id % 7 == 0)), groups=["other", "id"]
-    )
+    table = hidden(full, y=(rng.random(len(full)) < 0.4) | (full.id % 7 == 0))
+    run = micefleet.impute(table, groups=["other", "id"])
     for ids in ("id", "other"):
-        assert intraclass(filled, "y", ids) == pytest.approx(intraclass(full, "y", ids), abs=0.025)
+        got = np.mean([intraclass(run.complete(number), "y", ids) for number in range(run.m)])
+        assert got == pytest.approx(intraclass(full, "y", ids), abs=0.025)
 
 
 def walks(count=40, length=200, uneven=False):

@@ -70,8 +70,8 @@ def estimate(
         + 4 * gaps
     )
     if grouping := plan and plan.grouping:
-        # The keys, and the order, starts and times of `Groups`.
-        observed += rows * (8 * len(grouping.keyed) + 4 + 4 * len(grouping.ids) + 8 * bool(grouping.time))
+        # The keys, and the arrays of `Groups`.
+        observed += rows * (8 * len(grouping.keyed) + 8 + 4 * len(grouping.ids) + 8 * bool(grouping.time))
     chain = rows * row_bytes + 8 * gaps
     # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
     working = (

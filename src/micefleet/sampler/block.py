@@ -280,13 +280,14 @@ class Block:
         for number in fields:
             if isinstance(summary := design.fields[number], GroupSummary):
                 groups, span = self.groups, design.spans[summary.field]
-                cells = Matrix(self.x, groups.order, np.arange(span.start, span.stop)).dense().T
+                rows = np.arange(len(self.x), dtype=np.int32) if summary.kind == "mean" else groups.order
+                cells = Matrix(self.x, rows, np.arange(span.start, span.stop)).dense().T
                 if summary.kind != "mean":
                     cells = groups.neighbours(cells, summary.kind == "previous")
                 else:
                     earlier = (past.means[number], past.sizes[summary.level]) if (past := self.past) else ()
                     cells = groups.means(cells, summary.level, *earlier)
-                changes.append(self.write_slots(groups.order, design.spans[number].start, cells, track))
+                changes.append(self.write_slots(rows, design.spans[number].start, cells, track))
         return changes
 
     def write_slots(self, rows: np.ndarray, first: int, cells: np.ndarray, track: bool) -> np.ndarray:

@@ -132,9 +132,13 @@ class Chain:
     def _draw_effects(self, step: Step, owner: str, training: "_Training") -> list[Record]:
         """Put a step's group effects in the design, and return the models that they came from."""
         models, rng = [], training.rng
+
+        def cross_products(slots: np.ndarray) -> np.ndarray:
+            return self.cross_products(step.name, slots, training.completed, precise=True)[0]
+
         for effect in step.effects:
             memory = self._memories.setdefault(f"effect {effect.slot} of {owner}", {})
-            model = draw_mixed_model(self.ask, effect, step, training.completed, memory, rng)
+            model = draw_mixed_model(self.ask, cross_products, effect, step, training.completed, memory, rng)
             change = self.ask(EffectsQuery(model, int(rng.integers(2**63))))
             if self._cross is not None and self._peak is not None:
                 change[0, effect.slot] *= 2

@@ -66,6 +66,8 @@ class Groups:
     starts: tuple[np.ndarray, ...]
     #: In `order`, if there is a time.
     times: np.ndarray | None
+    #: The number of each row's innermost group.
+    inner: np.ndarray
 
     @classmethod
     def of(
@@ -88,7 +90,10 @@ class Groups:
         for each in keys:
             begins[1:-1] |= np.diff(each[order]) != 0
             starts.append(keep(np.flatnonzero(begins).astype(np.int32)))
-        return cls(keep(order.astype(np.int32)), tuple(starts), None if times is None else keep(times[order]))
+        inner = np.empty(len(order), np.int32)
+        inner[order] = begins[:-1].cumsum() - 1
+        times = None if times is None else keep(times[order])
+        return cls(keep(order.astype(np.int32)), tuple(starts), times, keep(inner))
 
     @property
     def begins(self) -> np.ndarray:
@@ -117,13 +122,14 @@ class Groups:
         return self.order.take(self.places(rows, level)).take(self.members(level))
 
     def means(self, cells: np.ndarray, level: int, earlier: Any = 0.0, more: Any = 0) -> np.ndarray:
-        """Shape (slots, rows in `order`), as of `cells`. A group had `more` rows with `earlier` means."""
-        sizes = np.diff(starts := self.starts[level])
-        sums = np.add.reduceat(cells, starts[:-1], axis=1, dtype=np.float64) + earlier * more
-        return (sums / (sizes + more)).astype(np.float32).repeat(sizes, axis=1)
+        """Shape (slots, rows), as of `cells`. A group had `more` rows with `earlier` means."""
+        sizes = np.diff(self.starts[level])
+        members = self.inner if level == len(self.starts) - 1 else self.members(level)
+        sums = np.array([np.bincount(members, slot, len(sizes)) for slot in cells]) + earlier * more
+        return (sums / (sizes + more)).astype(np.float32).take(members, axis=1)
 
     def neighbours(self, cells: np.ndarray, previous: bool) -> np.ndarray:
-        """As `means`. A row that has no neighbour in its group is its own."""
+        """For rows in `order`. A row that has no neighbour in its group is its own."""
         ends = self.starts[-1][:-1] if previous else self.starts[-1][1:] - 1
         neighbours = np.roll(cells, 1 if previous else -1, axis=1)
         neighbours[:, ends] = cells[:, ends]
@@ -131,9 +137,7 @@ class Groups:
 
     def members(self, level: int) -> np.ndarray:
         """The number of each row's group."""
-        sizes, members = np.diff(self.starts[level]), np.empty(len(self.order), np.int32)
-        members[self.order] = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
-        return members
+        return (self.starts[level].searchsorted(self.starts[-1][:-1], "right") - 1).take(self.inner)
 
 
 def _ordered(order: np.ndarray, keys: list[np.ndarray]) -> np.ndarray:

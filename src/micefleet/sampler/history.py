@@ -16,8 +16,8 @@ from micefleet.numerics.kalman import Known
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import derive_key
 from micefleet.sampler.block import Block, Current
-from micefleet.sampler.effects import MixedModel, MixedRows
 from micefleet.sampler.groups import KEYS, Past, key_of
+from micefleet.sampler.mixed import MixedModel, MixedRows
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Question
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from micefleet.methods import Target
 from micefleet.methods.response import Response
 from micefleet.numerics.variances import Variances
 
@@ -17,6 +18,11 @@ class Number:
 
     response: Response
     cuts = ()
+
+    def is_plain(self, target: Target) -> bool:
+        """Whether the target's own slot holds just these values."""
+        ends = self.response.modelled(target.margin.quantiles[[0, -1]])
+        return self.response == Response(None, target.centre, target.scale) and np.abs(ends).max() < _FARTHEST
 
     def limits(self, y: np.ndarray, stretch: float) -> tuple[np.ndarray, np.ndarray]:
         values = self.response.modelled(y).clip(-_FARTHEST, _FARTHEST)
@@ -55,3 +61,5 @@ class Effect:
     span: float = 1.0
     #: The sorted keys of a crossed factor's groups.
     crossed: np.ndarray | None = None
+    #: The slot that holds the outcome as it stands, if group totals suffice to fit it.
+    own: int = 0

@@ -263,6 +263,7 @@ class _Study:
         # The filter has no lane left for it beside two levels and a slope.
         many = max(self.grouping.counts, default=1) >= _GROUPS_FOR_OPENING
         opening = bool(rates and many and not outcome.cuts and not (levels == 2 and slope))
+        intercepts_only = level is None and not (slope or rates or self.grouping.crossed or step.move)
         inflation = tuple(self._inflation(step, each, seen) for each in range(levels))
         return Effect(
             0,
@@ -272,6 +273,8 @@ class _Study:
             places[slope[0]] if slope else 0,
             *(self._waits if rates else (1.0, 1.0)),
             self._crossed if level is None else None,
+            step.target.slot
+            * (intercepts_only and isinstance(outcome, Number) and outcome.is_plain(step.target)),
         )
 
     def _inflation(self, step: Step, level: int, seen: np.ndarray) -> float:

@@ -39,6 +39,8 @@ def outcomes(target: Target, observed: np.ndarray) -> list[Number | Latent]:
         scale = LogScale(-0.5, 0.0) if method.extrapolates else None
         modelled = scale(observed) if scale else observed
         response = Response(scale, float(modelled.mean()), float(modelled.std()))
+    elif not (response.scale or response.spikes):
+        response = Response(None, target.centre, target.scale)
     return [Number(response), *(_flag(spike, shares) for spike in response.spikes if spike in shares)]
 
 

@@ -1,0 +1,194 @@
+"""The linear mixed model behind a column's group effects, and one block's rows as it sees them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from micefleet.methods import Record
+from micefleet.methods.norm import truncated_normal
+from micefleet.numerics.kalman import Filtered, Known, Series
+from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.noise import Noise
+from micefleet.sampler.block import Block
+from micefleet.sampler.groups import key_of
+from micefleet.sampler.latents import Effect
+
+_FARTHEST = 20.0
+_GIBBS_STEPS = 2
+
+
+class Sums(NamedTuple):
+    #: Of the predictors and the residual, weighted by the model's covariance.
+    cross: np.ndarray
+    #: What `Filtered.information` gives.
+    information: np.ndarray
+    #: The rows, and for a latent the sum and squares of their fitted means.
+    moments: np.ndarray
+    #: For each group of a crossed factor, the information in its rows, and their pull on its effect.
+    by_crossed: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class MixedModel:
+    effect: Effect
+    #: The column, and its intercept and predictors.
+    name: str
+    slots: np.ndarray
+    completed: bool
+    coefficients: np.ndarray
+    parameters: np.ndarray
+    #: The spread of a latent, by which its cuts are multiplied.
+    stretch: float = 1.0
+    #: Of each group of the crossed factor.
+    crossed: np.ndarray | None = None
+
+    def to_record(self) -> Record:
+        return {name: value for name, value in vars(self).items() if name != "effect"}
+
+
+class MixedRows:
+    """One block's rows in order, as a mixed model sees them."""
+
+    def __init__(self, model: MixedModel, block: Block, fitting: bool) -> None:
+        self.model, self.block, self.groups = model, block, block.groups
+        self._cases = block.cases(model.name, model.slots, completed=model.completed, held_out=not fitting)
+        level = block.plan.level_of(model.name)
+        self._one_per_group = level is not None
+        self.matrix = Matrix(block.x, self.groups.order, model.slots)
+        if level is not None:
+            # A column that is constant within groups has one row for each.
+            self.matrix = self.matrix[self.groups.places(self._cases.rows, level)]
+        self.means = self.matrix.scores(model.coefficients[None])[0].astype(np.float64)
+
+    @cached_property
+    def crossed_codes(self) -> np.ndarray:
+        """Past the last for a row whose group the plan does not know."""
+        grouping, keys = self.block.plan.grouping, self.model.effect.crossed
+        assert grouping and grouping.crossed and keys is not None
+        own = self.block.observed.values[key_of(grouping.crossed)].take(self.matrix.rows)
+        codes = keys.searchsorted(own).clip(max=len(keys) - 1)
+        return np.where(keys[codes] == own, codes, len(keys))
+
+    @property
+    def offsets(self) -> np.ndarray | float:
+        return 0.0 if self.model.crossed is None else np.append(self.model.crossed, 0)[self.crossed_codes]
+
+    def filtered(self, prior: Known | None = None, *, scoring: bool = False) -> Filtered:
+        effect, variances, rows = self.model.effect, self.model.effect.variances, self.matrix.rows
+        states, values = variances.states(self.model.parameters), np.full(len(self.block.x), np.nan)
+        values[self._cases.rows] = self._cases.y
+        low, high = effect.outcome.limits(values.take(rows), self.model.stretch)
+        loadings, expected = np.ones((len(rows), len(states.levels))), self.means + self.offsets
+        if variances.sloped is not None:
+            loadings[:, len(variances.inflation)] = (
+                Matrix(self.block.x, rows, np.array([effect.slope])).dense()[:, 0].clip(-_FARTHEST, _FARTHEST)
+            )
+        begins = self.groups.begins
+        if self._one_per_group:
+            begins = begins.take(self.groups.starts[variances.depth][:-1])
+        waits = np.fmin(self.groups.waits / effect.wait, effect.span) if variances.rates else np.empty(0)
+        residuals = low - expected
+        series = Series(
+            begins, variances.depth, loadings, waits, residuals, residuals if high is low else high - expected
+        )
+        return Filtered(series, states, prior, scoring=scoring)
+
+    def sums(self) -> Sums:
+        effect, filtered, by_crossed = self.model.effect, self.filtered(scoring=True), None
+        cross = filtered.cross_products(replace(self.matrix, slots=np.append(self.model.slots, effect.slot)))
+        seen = filtered.weights > 0
+        means = self.means[seen] if effect.outcome.cuts else np.empty(0)
+        if effect.crossed is not None:
+            size, weights = len(effect.crossed) + 1, (filtered.weights, filtered.weights * filtered.surprises)
+            by_crossed = np.array([np.bincount(self.crossed_codes, each, size)[:-1] for each in weights])
+        return Sums(
+            cross,
+            filtered.information(),
+            np.array([np.count_nonzero(seen), means.sum(), means @ means]),
+            by_crossed,
+        )
+
+    def draw(self, key: int, prior: Known | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Every row of the block, and its effect."""
+        model, filtered = self.model, self.filtered(prior)
+        noise, latent = self.block.observed.noise(key, self.matrix.rows), bool(model.effect.outcome.cuts)
+        effects, series, sd = filtered.draw(_normals(noise)), filtered.series, np.sqrt(model.parameters[0])
+        for number in range(_GIBBS_STEPS if latent and model.effect.variances.rates else 0):
+            # A serial state can all but decide a level, and a normal posterior then leaks over the cuts.
+            own, seen, values = (
+                noise.branch(f"again {number}"),
+                np.flatnonzero(filtered.weights),
+                series.low.copy(),
+            )
+            low, high = ((limit - effects)[seen] / sd for limit in (series.low, series.high))
+            values[seen] = effects[seen] + sd * truncated_normal(low, high, own.uniform()[seen])
+            effects = Filtered(replace(series, low=values, high=values), filtered.states, prior).draw(
+                _normals(own)
+            )
+        # A latent's are scaled so that their coefficient is about one, which no prior holds back.
+        effects = (effects + self.offsets) / (sd if latent else 1)
+        if self._one_per_group:
+            effects = effects.repeat(np.diff(self.groups.starts[model.effect.variances.depth]))
+        return self.groups.order, effects
+
+
+class GroupTotals:
+    """`MixedRows`, several times faster, for a plain number whose only effects are intercepts.
+
+    A group's rows then tell of its effect through their total alone, so the filter gets one row for each.
+    What varies within groups is left to `with_spread_within`.
+    """
+
+    def __init__(self, model: MixedModel, block: Block, fitting: bool) -> None:
+        self.model, self.block, self.groups = model, block, block.groups
+        slots = np.append(model.slots, model.effect.own)
+        matrix = block.cases(model.name, slots, completed=model.completed, held_out=not fitting).matrix
+        self._firsts = self.groups.starts[-1][:-1]
+        self._totals = matrix.level_sums(self.groups.inner.take(matrix.rows), len(self._firsts))
+        self._sizes = self._totals[:, 0].copy()
+        # Over the root of its size, a total has the noise of one row.
+        self._roots = np.sqrt(self._sizes.clip(1))
+        self._residuals = self._totals @ np.append(-model.coefficients, 1) / self._roots
+
+    def _filtered(self, scoring: bool) -> Filtered:
+        variances, residuals = self.model.effect.variances, np.where(self._sizes > 0, self._residuals, np.nan)
+        loadings, begins = (
+            self._roots[:, None].repeat(variances.depth, axis=1),
+            self.groups.begins.take(self._firsts),
+        )
+        series = Series(begins, variances.depth, loadings, np.empty(0), residuals, residuals)
+        return Filtered(series, variances.states(self.model.parameters), scoring=scoring)
+
+    def sums(self) -> Sums:
+        totals = self._totals / self._roots[:, None]
+        totals[:, -1] = self._residuals
+        filtered, between = self._filtered(scoring=True), totals.T @ totals
+        cross = filtered.cross_products(Matrix.of(totals)) - between / self.model.parameters[0]
+        moments = np.array([self._sizes.sum(), np.count_nonzero(self._sizes), between[-1, -1]])
+        return Sums(cross, filtered.information(), moments, None)
+
+    def draw(self, key: int) -> tuple[np.ndarray, np.ndarray]:
+        noise = self.block.observed.noise(key, self.groups.order.take(self._firsts))
+        effects = (self._filtered(scoring=False).draw(_normals(noise)) / self._roots).astype(np.float32)
+        return np.arange(len(self.block.x), dtype=np.int32), effects.take(self.groups.inner)
+
+
+def with_spread_within(sums: Sums, model: MixedModel, cross: np.ndarray) -> Sums:
+    """Complete those of `GroupTotals`, given the plain cross-products of the predictors and the column."""
+    (rows, groups, between), noise = sums.moments, model.parameters[0]
+    to_residuals = np.eye(len(cross))
+    to_residuals[:-1, -1] = -model.coefficients
+    cross, information = to_residuals.T @ cross @ to_residuals, sums.information.copy()
+    nudge = model.effect.variances.nudges(model.parameters)[0] / noise
+    information[0, 1] += nudge * (max(cross[-1, -1] - between, 0) / noise - (rows - groups)) / 2
+    information[1, 1] += nudge**2 * (rows - groups) / 2
+    return sums._replace(cross=sums.cross + cross / noise, information=information)
+
+
+def _normals(noise: Noise) -> Callable[[np.ndarray], np.ndarray]:
+    calls = count()
+    return lambda places: noise.branch(next(calls), places).normal()
