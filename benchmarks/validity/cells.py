@@ -91,7 +91,7 @@ class Cell:
         estimands = results.reset_index().estimand
         knows_less, limits = (
             estimands.isin(self.knows_less).to_numpy(),
-            estimands.map(COMPONENT_LIMITS).to_numpy(),
+            estimands.map(COMPONENT_LIMITS).to_numpy(float),
         )
         covers = results.coverage.between(low, np.where(knows_less, KNOWS_LESS_LIMIT, high)) & unbiased
         return covers.where(np.isnan(limits), results.bias.abs() < limits)
