@@ -278,3 +278,20 @@ def test_a_sound_grouped_run_verifies_and_has_no_findings(tmp_path):
     assert (run.diagnostics().converged, run.diagnostics().findings) == (True, [])
     run.report(tmp_path / "report.html")
     assert "an intercept for each id" in (tmp_path / "report.html").read_text()
+
+
+def test_a_grade_that_a_predictor_decides_keeps_to_it():
+    rng, full, level = people(40, 12)
+    full["x"] += level
+    full["grade"] = np.searchsorted([-1.5, 0, 1.5], full.x)
+    gaps = rng.random(len(full)) < 0.3
+    filled = completed(hidden(full, grade=gaps), columns={"grade": {"kind": "ordinal"}}, sweeps=30)
+    assert (filled.grade.astype(int) == full.grade)[gaps].mean() > 0.8
+
+
+def test_found_labels_are_filled_in_new_rows():
+    rng, full, level = people(100, 40)
+    full["y"], full["town"] = level + rng.standard_normal(len(full)), "t" + full.pop("id").astype(str)
+    run = micefleet.impute(hidden(full, y=rng.random(len(full)) < 0.2), m=1)
+    assert "found to name" in run.summary()
+    assert run.apply(hidden(full, town=full.index % 5 == 0)).complete(0).town.notna().all()

@@ -116,6 +116,10 @@ def maximise(
         sums = evaluate(parameters, fresh)
         if known is None:
             assert sums.hessian is not None and sums.loglik is not None
+            if allowed is None and not sums.hessian.any() and parameters.any():
+                # A start that is sure of every row has no curvature to step by.
+                parameters = parameters / 2
+                continue
             if allowed is None:
                 allowed = _estimable(family, sums.hessian, hold_dependent, dependent)
                 if parameters[~allowed].any():

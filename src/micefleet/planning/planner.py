@@ -54,7 +54,7 @@ def make_plan(
     ruled = adopt_rules(
         schema, margins, settings, rows, sample, every_column, grouping.unfilled if grouping else ()
     )
-    grouping = grouping and with_rules(grouping, ruled)
+    grouping = grouping and with_rules(grouping, ruled, every_column)
     planner = _Planner(ruled, settings, every_column, grouping)
     survey = planner.survey()
     findings = (

@@ -26,6 +26,9 @@ _SETTLED = 2.0
 _FIRST_SETTLED = 0.3
 # Of the priors on standardised slopes: for a number, and for a latent.
 _PRIOR_SD, _LATENT_PRIOR_SD = 10.0, 1.5
+# Where the predictors all but decide a level, cuts and slopes would drive each other apart without end.
+_MOST_STRETCH = 5.0
+_LONGEST_STEP = 2.0
 
 
 def _rows(model: MixedModel, block: Block, fitting: bool) -> MixedRows | GroupTotals:
@@ -104,13 +107,18 @@ def draw_mixed_model(
         factor = Cholesky.of(cross[:-1, :-1] + np.diag(precisions), dependent=1e-6)
         slopes = cross[-1, :-1] - precisions * model.coefficients
         moved = factor.solve(slopes)
+        if latent:
+            # Rows that the model is sure of give no curvature, so a full step can overshoot without end.
+            moved /= max(1, np.abs(moved).max() / _LONGEST_STEP)
         parameters, information = variances.improved(model.parameters, sums, total, latent)
         if (distance := moved @ slopes) > 0.1 * rows + _SETTLED**2 * len(slots):
             # Residuals from coefficients that are so far off say nothing of the variances.
             parameters = model.parameters
         change, stretch = parameters - model.parameters, model.stretch
         if len(effect.outcome.cuts) > 1 and rows:
-            stretch = float(np.sqrt(1 + max(moments[1] / rows - (moments[0] / rows) ** 2, 0)))
+            stretch = float(
+                np.sqrt(np.clip(1 + moments[1] / rows - (moments[0] / rows) ** 2, 1, _MOST_STRETCH**2))
+            )
         fitted, stretched = model.coefficients + moved, abs(stretch / model.stretch - 1)
         if model.crossed is not None and by_crossed is not None:
             crossed = _crossed_effects(model.crossed, by_crossed, rng)

@@ -223,7 +223,11 @@ class _Study:
 
     def effects(self, step: Step) -> list[Effect]:
         level = self.plan.level_of(step.name)
-        if not method_named(step.target.method).uses_predictors or level == 0:
+        if (
+            not method_named(step.target.method).uses_predictors
+            or level == 0
+            or step.name in self.grouping.keyed
+        ):
             return []
         cases, y = self.block.cases(step.name, step.slots), np.full(len(self.block.x), np.nan)
         y[cases.rows] = cases.y

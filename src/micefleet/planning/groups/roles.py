@@ -11,7 +11,7 @@ from micefleet.sampler.groups import Grouping
 from micefleet.sampler.plan import Plan
 
 
-def with_rules(grouping: Grouping, ruled: Ruled) -> Grouping:
+def with_rules(grouping: Grouping, ruled: Ruled, every_column: bool) -> Grouping:
     """A column that a rule computes follows its sources. A hidden one is constant if its sources are."""
     constant = dict(grouping.constant)
     for name, formula in ruled.hidden.items():
@@ -20,7 +20,10 @@ def with_rules(grouping: Grouping, ruled: Ruled) -> Grouping:
     # An equation is solved row by row.
     solved = {name for rule in ruled.rules.values() if rule.equation for name in rule.sources}
     free = (name for name in constant if not (ruled.rules[name].derive or name in solved))
-    return replace(grouping, constant={name: constant[name] for name in free})
+    # Labels that were complete, such as towns, may have gaps in new rows.
+    labels = (name for name in grouping.unfilled if name in grouping.found and ruled.schema[name].categorical)
+    imputed = (*grouping.imputed, *labels) if every_column else grouping.imputed
+    return replace(grouping, constant={name: constant[name] for name in free}, imputed=imputed)
 
 
 def with_notes(plan: Plan, grouping: Grouping) -> Plan:
