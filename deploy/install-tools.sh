@@ -1,9 +1,10 @@
 #!/bin/sh
-# Installs the programs that the deployment tests run into .tools/bin.
+# Installs the programs that the slow tests and the deployment tests run into .tools/bin.
 set -eu
 
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 packages="kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 minio-server=2025 docker-compose=5"
+packages="$packages postgresql=18"
 
 if [ "$(cat "$tools/installed" 2>/dev/null)" = "$packages" ]; then
     exit 0

@@ -29,7 +29,8 @@ QUIET = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 ACCESS_KEY, SECRET_KEY = "dummy-access-key", "dummy-secret-key"
-_INHERITED_SERVICES = ("AWS_", "AZURE_", "GOOGLE_", "PREFECT_", "DASK_", "MICEFLEET_")
+POSTGRES_PASSWORD = "dummy-postgres-password"
+_INHERITED_SERVICES = ("AWS_", "AZURE_", "GOOGLE_", "PREFECT_", "DASK_", "MICEFLEET_", "PG")
 
 
 def clean_environment(*additions):
@@ -72,9 +73,9 @@ def answers(url):
 class Process:
     """A command in a process group and a folder of its own. As a context manager, it is killed on exit."""
 
-    def __init__(self, command, environment=None):
+    def __init__(self, command, environment=None, user=None):
         self.command = [str(part) for part in command]
-        self.environment = clean_environment(environment)
+        self.environment, self.user = clean_environment(environment), user
         self.folder = Path(tempfile.mkdtemp(prefix="micefleet-test-"))
         self.start()
 
@@ -89,6 +90,7 @@ class Process:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                user=self.user,
             )
         self.pid = self.popen.pid
 
@@ -155,6 +157,33 @@ def s3_server(bucket="lake", minio=False):
         session = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1")
         session.client("s3", endpoint_url=url).create_bucket(Bucket=bucket)
         yield Server(process, port, url, {**keys, "AWS_ENDPOINT_URL": url, "AWS_REGION": "us-east-1"})
+
+
+@contextmanager
+def postgres_server():
+    """PostgreSQL from the PATH, with an empty database. `url` holds the password."""
+    port = free_port()
+    # It refuses to run as root.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory(prefix="micefleet-test-") as home:
+        Path(home, "password").write_text(POSTGRES_PASSWORD)
+        if user:
+            for path in (home, Path(home, "password")):
+                shutil.chown(path, user)
+        create = ["initdb", "data", "--username=postgres", "--pwfile=password", "--auth=scram-sha-256"]
+        create += ["--encoding=UTF8", "--no-locale", "--no-sync"]
+        subprocess.run(create, cwd=home, user=user, check=True, stdout=subprocess.DEVNULL)
+        command = ["postgres", "-D", f"{home}/data", "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        with Process([*command, "--timezone=UTC"], user=user) as process:
+            process.wait_until(lambda: "ready to accept connections" in process.log, "PostgreSQL was up")
+            url = f"postgresql://postgres:{POSTGRES_PASSWORD}@127.0.0.1:{port}/postgres"
+            client = {"PGHOST": "127.0.0.1", "PGPORT": str(port), "PGPASSWORD": POSTGRES_PASSWORD}
+            try:
+                yield Server(process, port, url, client | {"PGUSER": "postgres", "PGDATABASE": "postgres"})
+            finally:
+                # Its children have sessions of their own. This ends them, and frees their shared memory.
+                process.popen.send_signal(signal.SIGQUIT)
+                process.popen.wait(30)
 
 
 @dataclass
