@@ -12,6 +12,10 @@ class StoreError(RuntimeError):
     """Storage is damaged, out of reach or in use by another run."""
 
 
+class NoWorkers(StoreError):
+    """No worker joined the cluster in the time allowed."""
+
+
 class DamageError(StoreError):
     """Part of a store is missing, truncated or altered."""
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from micefleet.cluster.machine import machine_cores
 from micefleet.cluster.placement import Hosts, PlacedBlocks
-from micefleet.cluster.thread_workers import ThreadHosts, machine_cores
+from micefleet.cluster.thread_workers import ThreadHosts
 from micefleet.cluster.worker_cache import Redealt, RunHandle, WorkerCache, open_cache
 from micefleet.diagnostics.convergence import Traces, traces
 from micefleet.errors import DamageError, StoreError

@@ -1,13 +1,15 @@
 """A Dask cluster as workers."""
 
 import asyncio
-import shutil
+import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 from uuid import uuid4
 
@@ -16,11 +18,13 @@ import psutil
 import pyarrow as pa
 from distributed import Client, KilledWorker, Worker, get_worker
 
+from micefleet.cluster.adaptive import Hold, await_worker
 from micefleet.cluster.chains import topic
 from micefleet.cluster.dask_internals import have_ended, is_connected, memory_limit, thread_count
 from micefleet.cluster.local import local_cluster, silenced
+from micefleet.cluster.machine import machine_cores, machine_memory, machine_scratch
 from micefleet.cluster.scratch import make_room, trim_allocators
-from micefleet.cluster.thread_workers import in_order, machine_memory
+from micefleet.cluster.thread_workers import in_order, outcome
 from micefleet.cluster.worker_cache import STOPPING_SECONDS, BlocksLost, RunHandle, Stopped, release
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import without_secrets
@@ -32,7 +36,7 @@ from micefleet.store.layout import RunSpec
 from micefleet.tasks import Pending, Result
 from micefleet.version import __version__
 
-_WORKER_WAIT_SECONDS = 600
+_LOOK_SECONDS = 1.0
 # About the most that a task takes to decode and deal a stripe.
 _TASK_BYTES = 300_000_000
 _TIGHT_BYTES = 4_000_000_000
@@ -43,7 +47,7 @@ _LARGE_TASKS = {"distributed.admin.large-graph-warning-threshold": "1TB"}
 
 def _capacity(dask_worker: Worker) -> tuple[int, int, int]:
     memory = memory_limit(dask_worker) or psutil.virtual_memory().total
-    return thread_count(dask_worker), int(memory), shutil.disk_usage(dask_worker.local_directory).free
+    return thread_count(dask_worker), int(memory), machine_scratch(dask_worker.local_directory)
 
 
 def _version() -> str:
@@ -81,9 +85,16 @@ def _unseen(paths: Sequence[str]) -> list[str]:
 
 
 class DaskWorkers:
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, wait_seconds: float = math.inf) -> None:
+        self.client, self._wait_seconds, self._hold = client, wait_seconds, Hold(client)
         self._submitted: list[Any] = []
+
+    def close(self) -> None:
+        self._hold.release()
+
+    def _require_worker(self) -> None:
+        self._hold.take()
+        await_worker(self.client, self._wait_seconds)
 
     def _submit(self, function: Callable[..., Any], *arguments: Any, name: str) -> Any:
         # Inside a partial, Dask does not search the arguments for keys and collections of its own.
@@ -92,11 +103,33 @@ class DaskWorkers:
 
     def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
         name = getattr(getattr(function, "func", function), "__name__", "micefleet").strip("_")
+        # Counted again each second, so that the backlog keeps an adaptive cluster growing.
+        threads = lru_cache(1)(lambda moment: max(sum(self.client.nthreads().values()), 1))
         with self._cluster_errors():
-            ahead = 2 * max(sum(self.client.nthreads().values()), 1)
+            self._require_worker()
             yield from in_order(
-                lambda item: self._submit(_with_room, function, item, name=name), items, ahead, self._stop
+                lambda item: self._submit(_with_room, function, item, name=name),
+                items,
+                lambda: 2 * threads(time.monotonic() // _LOOK_SECONDS),
+                self._stop,
+                self._result,
             )
+
+    def _result(self, future: Any) -> Any:
+        """Dask's own timeout would cut a long transfer short."""
+        ended: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        threading.Thread(target=lambda: ended.put(outcome(future)), daemon=True).start()
+        result, error = self.next_of(ended)
+        if error:
+            raise error
+        return result
+
+    def next_of(self, results: SimpleQueue[Result]) -> Result:
+        while True:
+            with suppress(Empty):
+                return results.get(timeout=_LOOK_SECONDS)
+            with self._cluster_errors():
+                await_worker(self.client, math.inf, lambda: not results.empty())
 
     def _stop(self, futures: Sequence[Any], token: str | None = None) -> None:
         """Cancel these, and return once no worker computes or writes for them."""
@@ -116,12 +149,11 @@ class DaskWorkers:
         """The answers of the workers that are alive."""
         for _ in range(3):
             with self._cluster_errors():
-                try:
-                    self.client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
-                except TimeoutError:
-                    break
+                self._require_worker()
                 answers = self.client.run(function, *arguments, on_error="return").values()
             for answer in answers:
+                if isinstance(answer, InputError):
+                    raise answer
                 if isinstance(answer, ImportError):
                     raise InputError(
                         f"A Dask worker cannot import micefleet ({answer}); install the same release there."
@@ -174,6 +206,8 @@ class DaskWorkers:
     ) -> Iterator[None]:
         with self._cluster_errors():
             self.client.subscribe_topic(topic(handle), lambda event: on_sweep(*event[1]))
+            # A whole chain is a task, which Dask counts by itself.
+            (self._hold.release if handle.footprint.placement == "whole" else self._hold.take)()
         try:
             yield
         finally:
@@ -184,7 +218,7 @@ class DaskWorkers:
 
 
 @contextmanager
-def dask_client(cluster: Cluster, cores: int) -> Iterator[Client]:
+def dask_client(cluster: Cluster) -> Iterator[Client]:
     """A client for the named scheduler, or for a cluster of processes on loopback."""
     if cluster.scheduler:
         try:
@@ -196,7 +230,7 @@ def dask_client(cluster: Cluster, cores: int) -> Iterator[Client]:
         with silenced(), client:
             yield client
         return
-    count = cluster.workers or cores
+    count = cluster.workers or machine_cores()
     with (
         local_cluster(count, int(cluster.memory_limit or machine_memory() // count)) as local,
         Client(local, set_as_default=False) as client,

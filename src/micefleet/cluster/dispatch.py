@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from micefleet.cluster.thread_workers import outcome
 from micefleet.cluster.workers import Workers
 from micefleet.errors import StoreError
 from micefleet.planning.footprint import Footprint
@@ -35,10 +36,7 @@ def run_chains(
     most = 1 if alone else _MOST_QUEUED if queued else footprint.live_chains
 
     def await_result(chain: int, pending: Pending) -> None:
-        try:
-            ended.put((chain, pending.result(), None))
-        except BaseException as error:
-            ended.put((chain, None, error))
+        ended.put((chain, *outcome(pending)))
 
     while waiting or live:
         while waiting and live < most:
@@ -48,7 +46,7 @@ def run_chains(
             else:
                 threading.Thread(target=await_result, args=(chain, pending), daemon=True).start()
         meanwhile()
-        chain, result, error = ended.get()
+        chain, result, error = workers.next_of(ended)
         live -= 1
         if error is None:
             yield chain, result

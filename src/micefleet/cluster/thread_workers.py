@@ -1,19 +1,16 @@
 """This process's threads as workers. The kernels release the interpreter's lock."""
 
-import os
-import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
-import psutil
-
+from micefleet.cluster.machine import machine_cores, machine_memory, machine_scratch
 from micefleet.cluster.requests import Request
 from micefleet.cluster.worker_cache import RunHandle, WorkerCache, open_cache, release
 from micefleet.numerics.blas import single_threaded_blas
@@ -28,45 +25,38 @@ def _cancel(futures: Sequence[Any]) -> None:
         future.cancel()
 
 
+def outcome(pending: Pending) -> tuple[Any, BaseException | None]:
+    """The result or the error, for a thread to hand to another."""
+    try:
+        return pending.result(), None
+    except BaseException as error:
+        return None, error
+
+
 def in_order(
     submit: Callable[[Any], Any],
     items: Iterable[Any],
-    ahead: int,
+    ahead: Callable[[], int],
     stop: Callable[[Sequence[Any]], None] = _cancel,
+    result_of: Callable[[Any], Any] = lambda future: future.result(),
 ) -> Iterator[Any]:
     """The results of futures, with only a few submitted beyond the one awaited."""
     futures: deque[Any] = deque()
 
     def first() -> Any:
-        result = futures[0].result()
+        result = result_of(futures[0])
         futures.popleft()
         return result
 
     try:
         for item in items:
             futures.append(submit(item))
-            if len(futures) > ahead:
+            if len(futures) > ahead():
                 yield first()
         while futures:
             yield first()
     finally:
         stop(list(futures))
-
-
-def _container_limit(name: str) -> list[int]:
-    with suppress(OSError, ValueError):
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    return []
-
-
-def machine_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _container_limit("cpu.max")
-    return min(cores, -(-quota[0] // quota[1])) if quota else cores
-
-
-def machine_memory() -> int:
-    return min([psutil.virtual_memory().available, *_container_limit("memory.max")])
 
 
 class ThreadWorkers:
@@ -83,16 +73,19 @@ class ThreadWorkers:
         items = chain(iter(first), items)
         del first
         with ThreadPoolExecutor(self.threads, "micefleet") as pool:
-            yield from in_order(lambda item: pool.submit(function, item), items, 2 * self.threads)
+            yield from in_order(lambda item: pool.submit(function, item), items, lambda: 2 * self.threads)
 
     def capacity(self) -> Capacity:
-        return Capacity(1, self.threads, machine_memory(), shutil.disk_usage(tempfile.gettempdir()).free)
+        return Capacity(1, self.threads, machine_memory(), machine_scratch(tempfile.gettempdir()))
 
     def require_visible(self, paths: Sequence[str]) -> None:
         pass
 
     def submit(self, work: Callable[[], Any]) -> Pending:
         return _Deferred(work)
+
+    def next_of(self, results: SimpleQueue[Result]) -> Result:
+        return results.get()
 
     def is_loss(self, error: BaseException) -> bool:
         return False

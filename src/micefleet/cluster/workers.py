@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from queue import SimpleQueue
 from typing import Any, Protocol
 
-from micefleet.cluster.thread_workers import ThreadWorkers, machine_cores
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.cluster.worker_cache import RunHandle
 from micefleet.errors import InputError
 from micefleet.numerics.blas import single_threaded_blas
@@ -23,6 +24,9 @@ class Workers(Protocol):
     def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]: ...
 
     def submit(self, work: Callable[[], Any]) -> Pending: ...
+
+    def next_of(self, results: SimpleQueue[Result]) -> Result:
+        """Wait for what submitted work will put there, and log it if no worker is left to do so."""
 
     def capacity(self) -> Capacity: ...
 
@@ -47,8 +51,12 @@ def current_client() -> Any:
 
 
 @contextmanager
-def connect(cluster: Cluster, client: Any = None) -> Iterator[Workers]:
-    """The given client, else what `cluster` names or starts, else the current client, else threads."""
+def connect(cluster: Cluster, client: Any = None, worker_wait_seconds: float = 600) -> Iterator[Workers]:
+    """The given client, else what `cluster` names or starts, else the current client, else threads.
+
+    New work waits `worker_wait_seconds` for a cluster with no worker, then raises NoWorkers. Work that is
+    under way waits for as long as it takes.
+    """
     local = cluster.workers or cluster.memory_limit
     if cluster.scheduler and local:
         raise InputError(
@@ -63,8 +71,7 @@ def connect(cluster: Cluster, client: Any = None) -> Iterator[Workers]:
             return
     from micefleet.cluster.dask_workers import DaskWorkers, dask_client
 
-    if client is not None:
-        yield DaskWorkers(client)
-        return
-    with dask_client(cluster, machine_cores()) as own:
-        yield DaskWorkers(own)
+    with ExitStack() as stack:
+        if client is None:
+            client = stack.enter_context(dask_client(cluster))
+        yield stack.enter_context(closing(DaskWorkers(client, worker_wait_seconds)))

@@ -8,7 +8,9 @@ from micefleet.cluster.dispatch import run_chains
 from micefleet.cluster.worker_cache import BlocksLost
 from micefleet.errors import StoreError
 
-WORKERS = SimpleNamespace(client=None, is_loss=lambda error: isinstance(error, BlocksLost))
+WORKERS = SimpleNamespace(
+    client=None, next_of=lambda results: results.get(), is_loss=lambda error: isinstance(error, BlocksLost)
+)
 FOOTPRINT = SimpleNamespace(small=False, placement="spread", live_chains=2)
 
 
