@@ -205,6 +205,20 @@ def level_sums(
 
 
 @kernel
+def slot_sums(x: np.ndarray, slot: int, levels: np.ndarray, total: np.ndarray) -> None:
+    """Add x[i, slot] to total[levels[i]]."""
+    for i in range(len(x)):
+        total[np.uint64(levels[i])] += x[i, np.uint64(slot)]
+
+
+@kernel
+def spread(values: np.ndarray, levels: np.ndarray, x: np.ndarray, slot: int) -> None:
+    """Write values[levels[i]] to x[i, slot]."""
+    for i in range(len(x)):
+        x[i, np.uint64(slot)] = values[np.uint64(levels[i])]
+
+
+@kernel
 def replace(
     x: np.ndarray,
     flags: np.ndarray,

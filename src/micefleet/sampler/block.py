@@ -14,6 +14,7 @@ from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
+from micefleet.sampler.group_sums import KEPT_SUMS_ROWS, GroupSums
 from micefleet.sampler.groups import Groups, Past
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column
@@ -194,6 +195,7 @@ class Block:
         """Gaps start empty. Set `imputed` if there are values to restore, then call `encode`."""
         self.plan, self.observed, self.space = plan, observed, space
         self.past: Past | None = None
+        self._sums: GroupSums | None = None
         #: The current value in each gap.
         self.imputed = {name: keep(space, np.full(len(rows), np.nan)) for name, rows in observed.gaps.items()}
         rows, design = len(observed.identities), plan.design
@@ -213,6 +215,7 @@ class Block:
             else:
                 self.x.write(rows, span.start, field.encode(Current(self)))
         kernels.transpose(by_slot, self.x.numbers)
+        self._sums = None
         self.summarise(range(len(design.fields)), track=False)
 
     @property
@@ -220,7 +223,22 @@ class Block:
         assert self.observed.groups
         return self.observed.groups
 
+    @property
+    def sums(self) -> GroupSums:
+        if self._sums is None:
+            self._sums = GroupSums(self.x, self.groups.inner, len(self.groups.starts[-1]) - 1)
+        return self._sums
+
+    @property
+    def fits_on_all(self) -> bool:
+        """Whether the chain's cross-products are over all these rows, as `sums` are."""
+        return self.observed.fittable is None and not self.observed.portable
+
     def rest(self) -> None:
+        if self._sums and not (
+            isinstance(self.space, Memory) and len(self.x) >= KEPT_SUMS_ROWS * len(self.groups.starts[-1])
+        ):
+            self._sums = None
         self.observed.space.rest()
         self.space.rest()
 
@@ -280,6 +298,11 @@ class Block:
         for number in fields:
             if isinstance(summary := design.fields[number], GroupSummary):
                 groups, span = self.groups, design.spans[summary.field]
+                if summary.kind == "mean" and summary.level == len(groups.starts) - 1 and self.fits_on_all:
+                    sums = self.sums.current
+                    means = sums[:, span.start : span.stop].T / sums[:, 0]
+                    changes.append(np.array(list(map(self.sums.write, design.spans[number], means))))
+                    continue
                 rows = np.arange(len(self.x), dtype=np.int32) if summary.kind == "mean" else groups.order
                 cells = Matrix(self.x, rows, np.arange(span.start, span.stop)).dense().T
                 if summary.kind != "mean":
@@ -294,6 +317,8 @@ class Block:
         """If tracking, return `kernels.replace`'s change."""
         fittable, cells = self.observed.fittable, np.ascontiguousarray(cells)
         change = np.zeros((len(cells), self.x.width)) if track else UNTRACKED
+        if self._sums:
+            self._sums.changed(range(first, first + len(cells)))
         if fittable is None:
             self.x.write(rows, first, cells, change)
         else:

@@ -192,12 +192,7 @@ class Chain:
         asked, chosen = (
             (slots, np.arange(len(slots))) if is_narrow(len(slots), width) else (np.arange(width), slots)
         )
-        plain = (
-            not self.plan.rules[name].gate
-            and name not in self.plan.moves
-            and self.plan.level_of(name) is None
-        )
-        if plain and (completed or margin.missing <= margin.observed):
+        if self.plan.learns_from_observed(name) and (completed or margin.missing <= margin.observed):
             if self._cross is None:
                 self._cross = self.ask(Query(None, np.arange(width), _precise_gram))
                 self._peak = self._cross.diagonal().copy()

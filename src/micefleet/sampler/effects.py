@@ -31,10 +31,6 @@ _MOST_STRETCH = 5.0
 _LONGEST_STEP = 2.0
 
 
-def _rows(model: MixedModel, block: Block, fitting: bool) -> MixedRows | GroupTotals:
-    return (GroupTotals if model.effect.own else MixedRows)(model, block, fitting)
-
-
 def _write(block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, track: bool) -> np.ndarray:
     """If tracking, return the slot's cross-products as a change from zeros."""
     block.x.numbers[:, slot] = 0
@@ -46,7 +42,7 @@ class ScoringQuery:
     model: MixedModel
 
     def answer(self, block: Block) -> Sums:
-        return _rows(self.model, block, fitting=True).sums()
+        return (GroupTotals if self.model.effect.own else MixedRows)(self.model, block, fitting=True).sums()
 
 
 @dataclass(frozen=True)
@@ -57,8 +53,15 @@ class EffectsQuery:
     key: int
 
     def answer(self, block: Block) -> np.ndarray:
-        rows, effects = _rows(self.model, block, fitting=False).draw(self.key)
-        return _write(block, self.model.effect.slot, rows, effects, block.plan.keeps_cross_products)
+        slot = self.model.effect.slot
+        if not self.model.effect.own:
+            rows, effects = MixedRows(self.model, block, fitting=False).draw(self.key)
+        else:
+            by_group = GroupTotals(self.model, block, fitting=False).draw(self.key)
+            if block.fits_on_all:
+                return block.sums.write(slot, by_group, from_zeros=True)[None]
+            rows, effects = np.arange(len(block.x), dtype=np.int32), by_group.take(block.groups.inner)
+        return _write(block, slot, rows, effects, block.plan.keeps_cross_products)
 
 
 def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:

@@ -13,7 +13,7 @@ from micefleet.methods.norm import truncated_normal
 from micefleet.numerics.kalman import Filtered, Known, Series
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise
-from micefleet.sampler.block import Block
+from micefleet.sampler.block import NO_ROWS, Block
 from micefleet.sampler.groups import key_of
 from micefleet.sampler.latents import Effect
 
@@ -146,9 +146,14 @@ class GroupTotals:
     def __init__(self, model: MixedModel, block: Block, fitting: bool) -> None:
         self.model, self.block, self.groups = model, block, block.groups
         slots = np.append(model.slots, model.effect.own)
-        matrix = block.cases(model.name, slots, completed=model.completed, held_out=not fitting).matrix
+        if block.fits_on_all and block.plan.learns_from_observed(model.name) and not model.completed:
+            totals = block.sums.over(block.observed.gaps.get(model.name, NO_ROWS))
+            np.subtract(block.sums.current, totals, out=totals)
+        else:
+            cases = block.cases(model.name, slots, completed=model.completed, held_out=not fitting)
+            totals = block.sums.over(cases.matrix.rows)
+        self._totals = totals.take(slots, axis=1)
         self._firsts = self.groups.starts[-1][:-1]
-        self._totals = matrix.level_sums(self.groups.inner.take(matrix.rows), len(self._firsts))
         self._sizes = self._totals[:, 0].copy()
         # Over the root of its size, a total has the noise of one row.
         self._roots = np.sqrt(self._sizes.clip(1))
@@ -156,10 +161,9 @@ class GroupTotals:
 
     def _filtered(self, scoring: bool) -> Filtered:
         variances, residuals = self.model.effect.variances, np.where(self._sizes > 0, self._residuals, np.nan)
-        loadings, begins = (
-            self._roots[:, None].repeat(variances.depth, axis=1),
-            self.groups.begins.take(self._firsts),
-        )
+        loadings = self._roots[:, None].repeat(variances.depth, axis=1)
+        nested = len(self.groups.starts) > 1
+        begins = self.groups.begins.take(self._firsts) if nested else np.zeros(len(loadings), np.int8)
         series = Series(begins, variances.depth, loadings, np.empty(0), residuals, residuals)
         return Filtered(series, variances.states(self.model.parameters), scoring=scoring)
 
@@ -167,14 +171,19 @@ class GroupTotals:
         totals = self._totals / self._roots[:, None]
         totals[:, -1] = self._residuals
         filtered, between = self._filtered(scoring=True), totals.T @ totals
-        cross = filtered.cross_products(Matrix.of(totals)) - between / self.model.parameters[0]
+        if len(self.groups.starts) == 1:
+            # The totals are independent already.
+            weighted = (totals.T * filtered.weights) @ totals
+        else:
+            weighted = filtered.cross_products(Matrix.of(totals))
+        cross = weighted - between / self.model.parameters[0]
         moments = np.array([self._sizes.sum(), np.count_nonzero(self._sizes), between[-1, -1]])
         return Sums(cross, filtered.information(), moments, None)
 
-    def draw(self, key: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, key: int) -> np.ndarray:
+        """Each group's effect."""
         noise = self.block.observed.noise(key, self.groups.order.take(self._firsts))
-        effects = (self._filtered(scoring=False).draw(_normals(noise)) / self._roots).astype(np.float32)
-        return np.arange(len(self.block.x), dtype=np.int32), effects.take(self.groups.inner)
+        return self._filtered(scoring=False).draw(_normals(noise)) / self._roots
 
 
 def with_spread_within(sums: Sums, model: MixedModel, cross: np.ndarray) -> Sums:

@@ -233,6 +233,10 @@ class Plan:
             return tuple(each for own in step.move.columns for each in self.filled_by(own))
         return self.hidden[name].columns if name in self.hidden else (name,)
 
+    def learns_from_observed(self, name: str) -> bool:
+        """Whether a step's model is fitted on each fittable row in which its column is observed."""
+        return not self.rules[name].gate and name not in self.moves and self.level_of(name) is None
+
     def level_of(self, name: str) -> int | None:
         """The level within whose groups a column is constant, if it is."""
         return self.grouping.constant.get(name) if self.grouping else None

@@ -1,0 +1,53 @@
+"""A block's design summed by innermost group, through which a group's mean or effect costs one pass."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from micefleet.numerics import kernels
+from micefleet.numerics.matrix import Matrix, Packed
+
+#: With fewer rows to a group, the sums take too much memory to keep from one step to the next.
+KEPT_SUMS_ROWS = 8
+
+
+class GroupSums:
+    """The sums depend on the design's current cells alone, so keeping them never changes a result."""
+
+    def __init__(self, x: Packed, members: np.ndarray, count: int) -> None:
+        self._x, self._members, self._count = x, members, count
+        self._sums, self._stale = self.over(np.arange(len(x), dtype=np.int32)), set[int]()
+
+    def over(self, rows: np.ndarray) -> np.ndarray:
+        """Shape (groups, slots)."""
+        sums, members = np.zeros((self._count, self._x.width)), self._members.take(rows).astype(np.intp)
+        kernels.level_sums(self._x.numbers, self._x.flags, rows, members, sums)
+        return sums
+
+    def changed(self, slots: Iterable[int]) -> None:
+        self._stale.update(slots)
+
+    @property
+    def current(self) -> np.ndarray:
+        """Of all rows. Slot 0 has the groups' sizes."""
+        while self._stale:
+            slot, sums = self._stale.pop(), np.zeros(self._count)
+            if slot < self._x.numbers.shape[1]:
+                kernels.slot_sums(self._x.numbers, slot, self._members, sums)
+            else:
+                sums += np.bincount(self._members, Matrix.whole(self._x, np.array([slot])).dense()[:, 0])
+            self._sums[:, slot] = sums
+        return self._sums
+
+    def write(self, slot: int, values: np.ndarray, from_zeros: bool = False) -> np.ndarray:
+        """Give each group one value in a slot that has one already. Returns `kernels.replace`'s change."""
+        sums, values = self.current, values.astype(np.float32)
+        if from_zeros:
+            sums[:, slot] = 0
+        sizes = sums[:, 0]
+        steps = values - sums[:, slot] / sizes
+        change = steps @ sums
+        change[slot] += 0.5 * (steps * sizes) @ steps
+        kernels.spread(values, self._members, self._x.numbers, slot)
+        sums[:, slot] = sizes * values
+        return change
