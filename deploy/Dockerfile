@@ -7,7 +7,7 @@ FROM ${BASE} AS build
 ENV PATH=/opt/micefleet/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN python3 -m venv /opt/micefleet
 COPY . /source
-RUN pip install --constraint /source/deploy/constraints.txt "/source[excel,stats-files,forest]"
+RUN pip install --constraint /source/deploy/constraints.txt "/source[excel,stats-files,delta,iceberg,postgres,forest]"
 # The demo compiles the numba kernels, so that pods need not.
 RUN cd /tmp && NUMBA_CACHE_DIR=/opt/micefleet/kernels micefleet demo && chmod -R a+rX /opt/micefleet/kernels
 

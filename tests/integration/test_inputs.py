@@ -16,7 +16,7 @@ from micefleet import tables
 from micefleet.demo import PAIN_LEVELS, clinic_table
 from micefleet.locations import Location
 from micefleet.settings import Settings
-from micefleet.tables import exports, files
+from micefleet.tables import files, layouts
 from micefleet.tables.cache import CACHE
 from tests.services import dask_cluster, s3_server
 
@@ -129,7 +129,7 @@ def test_an_object_that_is_replaced_between_passes_is_refused(lake, monkeypatch,
 def test_a_failed_export_to_s3_is_blocked_and_can_be_tried_again(lake, monkeypatch):
     run, folder = micefleet.impute(TABLE, **SETTINGS), Location.parse("s3://lake/retried")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(exports, "to_arrow", lambda *_: 1 / 0)
+        patch.setattr(layouts, "to_arrow", lambda *_: 1 / 0)
         run.export(folder.url)
     assert [entry.key for entry in folder.entries()] == [
         f"imputation={number}/part-unfinished.parquet" for number in (0, 1)

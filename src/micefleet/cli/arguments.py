@@ -117,9 +117,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("--exponentiate", action="store_true", help="give odds ratios or rate ratios")
     add("--json", action="store_true", help="print JSON")
 
-    add = command("export", "runs", "write the completed tables as partitioned files", _add_cluster)
-    add("destination", metavar="DEST", help="the folder to write")
-    add("--format", choices=("parquet", "csv"), default="parquet", help="(default: parquet)")
+    add = command("export", "runs", "write the completed tables as files, or to a table", _add_cluster)
+    add("destination", metavar="DEST", help="the folder or table to write")
+    add(
+        "--format",
+        choices=("parquet", "csv", "delta", "iceberg"),
+        default="parquet",
+        help="(default: parquet)",
+    )
+    add("--layout", choices=("tables", "flags", "cells", "mice"), default="tables", help="(default: tables)")
+    add("--partition", action="append", default=[], metavar="NAME=VALUE", help="the partition to write")
+    add("--key", action="append", metavar="NAME", help="a column that identifies rows, for flags and cells")
     add("--overwrite", action="store_true", help="replace an earlier export")
 
     add = command("report", "runs", "write the diagnostics as one HTML file", _add_cluster)

@@ -35,9 +35,19 @@ def pool(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
+    if not all("=" in pair for pair in options.partition):
+        raise InputError("--partition takes a name and a value, such as date=2027-01-01.")
     with _opened(options) as run:
-        run.export(options.destination, format=options.format, overwrite=options.overwrite)
-    display.show(f"Wrote {run.m} completed tables to {options.destination}.")
+        run.export(
+            options.destination,
+            options.format,
+            options.overwrite,
+            layout=options.layout,
+            partition=dict(pair.split("=", 1) for pair in options.partition),
+            key=options.key,
+        )
+    what = f"the imputed cells of {run.m}" if options.layout == "cells" else run.m
+    display.show(f"Wrote {what} completed tables to {options.destination}.")
 
 
 def report(options: Namespace) -> None:

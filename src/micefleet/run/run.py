@@ -66,20 +66,35 @@ class Run:
         return dask_frame(self._stored, imputation)
 
     def export(
-        self, destination: str | os.PathLike[str], format: str = "parquet", overwrite: bool = False
+        self,
+        destination: str | os.PathLike[str],
+        format: str = "parquet",
+        overwrite: bool = False,
+        *,
+        layout: str = "tables",
+        partition: Mapping[str, Any] | None = None,
+        key: str | Sequence[str] | None = None,
     ) -> list[str]:
-        """Write each completed table as Parquet or CSV under `imputation=N/`, and return the files' names."""
-        location, completed = Location.parse(destination), self._stored.tables
+        """Write the completed tables for other programs, and return the files' names.
+
+        Parameters
+        ----------
+        destination
+            A folder, or a Delta or Iceberg table. It may end in a partition, as ``TABLE/date=2027-01-01``.
+        format : {"parquet", "csv", "delta", "iceberg"}
+        overwrite
+            Replace an earlier export. In a table, that is one commit.
+        layout : {"tables", "flags", "cells", "mice"}
+            The completed tables; those with a row key and a flag on each imputed cell; the imputed cells
+            alone; or the long form that R's ``mice::as.mids`` takes.
+        partition
+            Such as ``{"date": "2027-01-01"}``. Other partitions are left as they are.
+        key
+            For flags and cells, the columns that identify a row. By default its number is added.
+        """
         with self._stored.mapper() as mapper:
             return tables.export(
-                self.schema,
-                completed.stripe,
-                self.m,
-                completed.stripe_count,
-                location,
-                format,
-                mapper,
-                overwrite,
+                self._stored.tables, destination, mapper, format, layout, overwrite, partition, key
             )
 
     def pool(

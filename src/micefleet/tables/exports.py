@@ -1,124 +1,121 @@
-"""Completed tables as a Hive-style folder of Parquet or CSV files."""
+"""Exports: to a folder of Parquet or CSV files, or to a Delta or Iceberg table."""
 
-import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import product
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from pyarrow import types
-
-from micefleet.errors import InputError
-from micefleet.locations import Location
-from micefleet.schema import Schema, Stripe
-from micefleet.tables import arrays
-from micefleet.tables.outputs import to_arrow
+from micefleet.errors import InputError, suggestion
+from micefleet.locations import Entry, Location
+from micefleet.tables import portable
+from micefleet.tables.lake import writing
+from micefleet.tables.lake.addresses import enclosing_table, folder_names, is_catalog, locate
+from micefleet.tables.layouts import Completed, Layout, lay_out
 from micefleet.tasks import Mapper
 
-_OWN_KEY = re.compile(r"imputation_*=\d+/part-(\d{5,}|unfinished)\.(parquet|csv|csv\.gz)")
+FORMATS = ("parquet", "csv", "delta", "iceberg")
+_OWN_KEY = re.compile(r"(imputation_*=\d+/part|long)-(\d{5,}(-\d{5,})?|unfinished)\.(parquet|csv|csv\.gz)")
 #: Object stores cannot rename a folder, and readers heed no _SUCCESS. So until every part is written, each
 #: folder holds a file that makes a reader fail. Spark takes any bytes as CSV, but not as gzip.
 _BLOCKERS = {"parquet": ("parquet",), "csv": ("csv", "csv.gz")}
 _BLOCKER_CONTENT = b'\xff\xfe\xff This export is unfinished. Run it again.\n\xff,"\xff\n'
-#: Signed numbers are left alone: a spreadsheet does not run them.
-_FORMULA, _NUMBER = r"^(\s*[=+\-@]|[\t\r])", r"^[+-]?[\d.]+([eE][+-]?\d+)?$"
+
+
+def is_table_format(format: str) -> bool:
+    """Whether an export is a commit to a table, which needs no marker and must be given none."""
+    return format in ("delta", "iceberg")
 
 
 def export(
-    schema: Schema,
-    read: Callable[[int, int], Stripe],
-    m: int,
-    stripe_count: int,
-    destination: Location,
-    format: str,
+    completed: Completed,
+    destination: str | os.PathLike[str],
     mapper: Mapper,
+    format: str = "parquet",
+    layout: str = "tables",
     overwrite: bool = False,
+    partition: Mapping[str, Any] | None = None,
+    key: str | Sequence[str] | None = None,
 ) -> list[str]:
-    """Write `read(imputation, stripe)` for every pair, and return the keys of the files."""
-    if format not in ("parquet", "csv"):
-        raise InputError(f"Cannot export as {format!r}; choose parquet or csv.")
-    earlier = _earlier_keys(destination, overwrite)
-    taken = {column.name.casefold() for column in schema.columns}
-    folder = next(name for n in range(len(taken) + 1) if (name := "imputation" + "_" * n) not in taken)
-    folders = {(f"{folder}={number}", format) for number in range(m)}
-    folders |= {(key.partition("/")[0], key.split(".")[1]) for key in earlier}
-    blockers = sorted(f"{name}/part-unfinished.{end}" for name, kind in folders for end in _BLOCKERS[kind])
-    for key in blockers:
-        destination.put(key, _BLOCKER_CONTENT)
-    destination.delete(sorted(set(earlier) - set(blockers)))
-    destination.drop_partial_writes([name for name, _ in folders])
-    write = partial(_write, schema, read, destination, folder, format)
-    keys = list(mapper(write, product(range(m), range(stripe_count))))
-    destination.delete(blockers)
+    """Returns the keys of the files that were written."""
+    folder = destination_of(destination, format)
+    laid_out = lay_out(completed, layout, key, format != "csv", mapper)
+    if is_table_format(format):
+        return writing.export(laid_out, folder, format, partition or {}, overwrite, mapper)
+    if partition:
+        folder /= folder_names(partition)
+    if table := enclosing_table([folder]):
+        raise InputError(
+            f"{folder} lies within the {table.format.title()} table {table.root}, which would ignore loose "
+            f"files; export to another folder, or in the table's format."
+        )
+    own, foreign = _contents(folder)
+    if foreign:
+        raise InputError(f"{folder} holds other files, such as {foreign[0]}; export to an empty folder.")
+    if own and not overwrite and not any("-unfinished." in name for name in own):
+        raise InputError(f"{folder} already holds an export; choose another folder, or overwrite it.")
+    blockers = _clear(folder, own, (_key(laid_out, format, piece) for piece in laid_out.pieces))
+    keys = list(mapper(partial(_write, laid_out, folder, format), laid_out.pieces))
+    folder.delete(blockers)
     return keys
 
 
-def _earlier_keys(destination: Location, overwrite: bool) -> list[str]:
-    """The files of an earlier export, if it may be replaced."""
-    keys = [entry.key for entry in destination.entries() if not entry.key.rpartition("/")[2].startswith(".")]
-    if foreign := [key for key in keys if not _OWN_KEY.fullmatch(key)]:
-        raise InputError(f"{destination} holds other files, such as {foreign[0]}; export to an empty folder.")
-    if keys and not overwrite and not any("/part-unfinished." in key for key in keys):
-        raise InputError(f"{destination} already holds an export; choose another folder, or overwrite it.")
-    return keys
-
-
-def _write(
-    schema: Schema,
-    read: Callable[[int, int], Stripe],
-    destination: Location,
-    folder: str,
-    format: str,
-    which: tuple[int, int],
-) -> str:
-    table = to_arrow(schema, read(*which))
-    sink = pa.BufferOutputStream()
-    if format == "parquet":
-        # Trying a dictionary on measurements takes most of the writer's time, and saves nothing.
-        repeating = [f.name for f in table.schema if not types.is_floating(f.type)]
-        pq.write_table(table, sink, use_dictionary=repeating)
+def remove_export(destination: Location, format: str) -> None:
+    """Delete an export's own files or, in one commit, its partition of a table. Others' data stays."""
+    if is_table_format(format):
+        writing.remove(destination, format)
     else:
-        from pyarrow import csv
+        destination.delete(_clear(destination, _contents(destination)[0], ()))
 
-        names = _inert(pa.array(table.column_names)).to_pylist()
-        csv.write_csv(pa.table([_for_csv(arrays.single(column)) for column in table.columns], names), sink)
-    key = f"{folder}={which[0]}/part-{which[1]:05}.{format}"
-    destination.put(key, memoryview(sink.getvalue()).cast("B"))
+
+def destination_of(destination: str | os.PathLike[str], format: str) -> Location:
+    """Checks a destination without reaching it. Unlike `Location.parse`, it takes a catalog's table."""
+    if format not in FORMATS:
+        raise InputError(f"Cannot export as {format!r}; {suggestion(format, FORMATS)}")
+    folder = locate(destination)
+    if is_catalog(folder) and format != "iceberg":
+        raise InputError(f"{folder} is a table in an Iceberg catalog; export to it with the format iceberg.")
+    return folder
+
+
+def _contents(folder: Location) -> tuple[list[str], list[str]]:
+    """The files of an earlier export, and any others."""
+    keys = [entry.key for entry in folder.entries() if not _is_ignored(entry)]
+    return [key for key in keys if _OWN_KEY.fullmatch(key)], [
+        key for key in keys if not _OWN_KEY.fullmatch(key)
+    ]
+
+
+def _is_ignored(entry: Entry) -> bool:
+    """Hidden files, and the empty objects by which consoles and Hadoop mark a folder."""
+    marker = not entry.size and re.fullmatch(r"(imputation_*=\d+)?(/|_\$folder\$)?", entry.key)
+    return bool(marker) or entry.key.rpartition("/")[2].startswith(".")
+
+
+def _clear(folder: Location, earlier: list[str], coming: Iterable[str]) -> list[str]:
+    """Block every folder that has or will have parts, and delete the earlier ones. Returns the blockers."""
+    kinds = {(key.partition("-")[0], key.split(".")[1]) for key in (*earlier, *coming)}
+    blockers = sorted(f"{stem}-unfinished.{end}" for stem, kind in kinds for end in _BLOCKERS[kind])
+    for key in blockers:
+        folder.put(key, _BLOCKER_CONTENT)
+    folder.delete(sorted(set(earlier) - set(blockers)))
+    folder.drop_partial_writes([stem.rpartition("/")[0] for stem, _ in kinds])
+    return blockers
+
+
+def _key(layout: Layout, format: str, piece: tuple[int, int]) -> str:
+    # Readers skip a folder whose name begins with a dot, so `.imp` stays a column.
+    if layout.name == "mice":
+        return f"long-{piece[0]:05}-{piece[1]:05}.{format}"
+    return f"{layout.counter}={piece[0]}/part-{piece[1]:05}.{format}"
+
+
+def _write(layout: Layout, folder: Location, format: str, piece: tuple[int, int]) -> str:
+    table, key = layout.rows(*piece), _key(layout, format, piece)
+    if layout.name == "mice":
+        table = layout.numbered(table, piece[0])
+    if format == "csv":
+        folder.put(key, portable.as_csv(table))
+    else:
+        folder.put(key, portable.as_parquet(portable.portable(table, lake=False)))
     return key
-
-
-def _for_csv(array: pa.Array) -> pa.Array:
-    if types.is_dictionary(array.type):
-        return _for_csv(array.dictionary).take(array.indices)
-    if types.is_duration(array.type):
-        return pa.array(array.to_pandas().astype("string"))
-    if arrays.is_text(array.type):
-        return _inert(array)
-    if (
-        arrays.stored_dtype(array.type) is not None
-        or types.is_boolean(array.type)
-        or types.is_null(array.type)
-    ):
-        return array
-    return _inert(pa.array([_as_text(cell) for cell in array.to_pylist()], pa.string()))
-
-
-def _as_text(cell: object) -> str | None:
-    if isinstance(cell, bytes):
-        return cell.hex()
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, default=_as_text, ensure_ascii=False)
-    return None if cell is None else str(cell)
-
-
-def _inert(texts: pa.Array) -> pa.Array:
-    """An apostrophe before text that a spreadsheet would run as a formula."""
-    import pyarrow.compute as pc
-
-    risky = pc.match_substring_regex(texts, _FORMULA)
-    if not pc.any(risky).as_py():
-        return texts
-    risky = pc.and_not(risky, pc.match_substring_regex(texts, _NUMBER))
-    return pc.if_else(risky, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)

@@ -162,8 +162,8 @@ def find_files(path: str | os.PathLike[str]) -> list[File]:
         # The link's own name tells the format.
         location = Location.parse(link.parent) / link.name
     parent, _, name = location.url.rpartition("/")
-    if not parent.endswith(":/") and (entry := _entry(folder := Location(parent or "/"), name)):
-        return [File(folder, entry.key, entry.size, entry.version)]
+    if not parent.endswith(":/") and (file := file_at(Location(parent or "/"), name)):
+        return [file]
     segments = location.url.split("/")
     fixed = next((n for n, segment in enumerate(segments) if _is_pattern(segments[: n + 1])), len(segments))
     folder, pattern = Location("/".join(segments[:fixed]) or "/"), segments[fixed:]
@@ -179,6 +179,10 @@ def find_files(path: str | os.PathLike[str]) -> list[File]:
             f"{folder} is a Delta or Hudi table, whose files include deleted rows; export it as Parquet."
         )
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.key))
+
+
+def file_at(folder: Location, key: str) -> File | None:
+    return File(folder, key, entry.size, entry.version) if (entry := _entry(folder, key)) else None
 
 
 def _is_pattern(segments: list[str]) -> bool:

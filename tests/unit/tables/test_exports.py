@@ -7,16 +7,12 @@ import pytest
 from pyarrow.dataset import dataset
 
 from micefleet import InputError, tables
-from micefleet.locations import Location
-from tests.unit.tables.trip import filled, read
+from tests.unit.tables.trip import Completed, read
 
 
 def export(frame, folder, format="parquet", m=2, **options):
     schema, stripes = read(frame, stripe_rows=2)
-    where = Location.parse(folder)
-    return tables.export(
-        schema, lambda _, n: filled(stripes[n]), m, len(stripes), where, format, map, **options
-    )
+    return tables.export(Completed(schema, stripes, m), folder, map, format, **options)
 
 
 def test_parquet_reads_back_as_one_hive_table(tmp_path):
@@ -86,8 +82,10 @@ def test_a_failed_export_cannot_be_read_and_can_be_tried_again(tmp_path, format,
             raise OSError("The store is gone.")
         return stripes[stripe]
 
+    completed = Completed(schema, stripes, 3)
+    completed.stripe = failing
     with pytest.raises(OSError, match="gone"):
-        tables.export(schema, failing, 3, 2, Location.parse(tmp_path), format, map, overwrite=True)
+        tables.export(completed, tmp_path, map, format, overwrite=True)
     for folder in (tmp_path, *tmp_path.iterdir()):
         with pytest.raises((pa.ArrowInvalid, OSError)):
             dataset(folder, format=format).to_table()

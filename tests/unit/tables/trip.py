@@ -50,3 +50,18 @@ def filled(stripe):
     for name, gaps in stripe.gaps.items():
         values[name][gaps] = values[name][np.argmin(gaps)]
     return replace(stripe, values=values, gaps={})
+
+
+class Completed:
+    """Stands for a run's tables, with every gap filled from an observed cell."""
+
+    def __init__(self, schema, stripes, m=2):
+        self.schema, self.stripes, self.m, self.stripe_count = schema, stripes, m, len(stripes)
+        self.masks = {name: None for stripe in stripes for name in stripe.gaps}
+
+    def stripe(self, imputation, number):
+        return filled(self.stripes[number])
+
+    def mask(self, name, number):
+        stripe = self.stripes[number]
+        return stripe.gaps.get(name, np.zeros(stripe.stop - stripe.start, bool))
