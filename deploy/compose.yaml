@@ -77,6 +77,10 @@ services:
     environment:
       <<: *flows
       DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON: "{'MALLOC_TRIM_THRESHOLD_': None}"
+      # Blocks are not Dask's to spill, so a worker that paused would never go on.
+      DASK_DISTRIBUTED__WORKER__MEMORY__TARGET: "False"
+      DASK_DISTRIBUTED__WORKER__MEMORY__SPILL: "False"
+      DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE: "False"
     mem_limit: ${MICEFLEET_WORKER_MEMORY:-2g}
     scale: 2
     depends_on: [scheduler]

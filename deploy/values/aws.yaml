@@ -7,8 +7,8 @@ serviceAccount:
 env:
   AWS_REGION: eu-west-1
 
-# The VPC network plugin ignores NetworkPolicy unless that is switched on.
-tls: {enabled: true}
+# The workers, and their disks, exist only during runs.
+autoscaler: {enabled: true}
 
 worker:
   replicas: 8

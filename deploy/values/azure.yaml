@@ -7,8 +7,8 @@ serviceAccount:
 env:
   AZURE_STORAGE_ACCOUNT_NAME: mylake
 
-# A cluster ignores NetworkPolicy unless it has a policy engine.
-tls: {enabled: true}
+# The workers, and their disks, exist only during runs.
+autoscaler: {enabled: true}
 
 runner:
   podLabels: {azure.workload.identity/use: "true"}

@@ -5,8 +5,8 @@ serviceAccount:
   annotations:
     iam.gke.io/gcp-service-account: micefleet@my-project.iam.gserviceaccount.com
 
-# A Standard cluster ignores NetworkPolicy unless that, or Dataplane V2, is switched on.
-tls: {enabled: true}
+# The workers, and their disks, exist only during runs.
+autoscaler: {enabled: true}
 
 worker:
   replicas: 8

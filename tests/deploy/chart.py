@@ -15,6 +15,8 @@ input: s3://lake/visits/date={date}/
 output: s3://lake/imputed/date={date}/
 schedule: {cron: "0 2 * * *"}
 """
+#: What Argo CD and `helm template` need for the same manifests each time.
+OWN_SECRETS = {"prefect": {"existingSecret": "login"}, "tls": {"existingSecret": "certificate"}}
 
 
 class Refused(Exception):
@@ -46,8 +48,7 @@ class Rendered:
         return self.deployments[role]["spec"]["template"]
 
     def container(self, role):
-        (container,) = self.pod(role)["spec"]["containers"]
-        return container
+        return self.pod(role)["spec"]["containers"][0]
 
     def option(self, role, name):
         args = self.container(role)["args"]

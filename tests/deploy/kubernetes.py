@@ -2,7 +2,9 @@
 
 import json
 import secrets
+import shutil
 from contextlib import ExitStack, contextmanager, suppress
+from urllib.parse import urlsplit
 
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
@@ -22,8 +24,9 @@ class Kubernetes:
     def kubectl(self, *arguments, stdin=None):
         return self._run("kubectl", *arguments, stdin=stdin)
 
-    def helm(self, *arguments):
-        return self._run("helm", *arguments)
+    def helm(self, *arguments, **values):
+        given = ["--values", "-"] if values else []
+        return self._run("helm", *arguments, *given, stdin=json.dumps(values))
 
     def get(self, kinds):
         return json.loads(self.kubectl("get", kinds, "--output", "json"))["items"]
@@ -32,6 +35,17 @@ class Kubernetes:
         with suppress(Refused):
             return bool(self.kubectl(*arguments))
         return False
+
+    def write_account(self, name, folder):
+        """Write the files that a pod with this service account gets, and return its variables."""
+        folder.mkdir(exist_ok=True)
+        (folder / "token").write_text(self.kubectl("create", "token", name).strip())
+        (folder / "namespace").write_text(self.namespace)
+        shutil.copy(self.folder / "apiserver.crt", folder / "ca.crt")
+        server = urlsplit(
+            json.loads((self.folder / "config").read_text())["clusters"][0]["cluster"]["server"]
+        )
+        return {"KUBERNETES_SERVICE_HOST": server.hostname, "KUBERNETES_SERVICE_PORT": str(server.port)}
 
     def restricted_namespace(self):
         inside = Kubernetes(self.folder, f"test-{secrets.token_hex(4)}")

@@ -20,9 +20,14 @@ def _replace(text, replacements):
     return re.sub(pattern, lambda match: replacements[match[0]], text)
 
 
+def _http_host(address):
+    """What stands for "every address". Dask cannot be told IPv6's loopback for its HTTP port."""
+    return "127.0.0.1" if ":" in address else address
+
+
 class Pod(Process):
     def __init__(self, command, environment, address, http_port, probes):
-        self.address, self.url, self.probes = address, f"http://{address}:{http_port}", probes
+        self.address, self.url, self.probes = address, f"http://{_http_host(address)}:{http_port}", probes
         super().__init__(command, environment)
 
     def wait_for_probes(self):
@@ -30,11 +35,14 @@ class Pod(Process):
 
 
 class Release(ExitStack):
-    """`secrets` are those that exist before the chart is installed, by name."""
+    """`secrets` are those that exist before the chart is installed, by name.
 
-    def __init__(self, chart, folder, secrets):
+    `api` is the namespace from which a pod gets its token. With `ipv6`, every pod's address is ::1.
+    """
+
+    def __init__(self, chart, folder, secrets, api=None, ipv6=False):
         super().__init__()
-        self.chart, self.folder = chart, folder
+        self.chart, self.folder, self.api = chart, folder, api
         self.pods = {}
         self.secrets = secrets | {
             name: {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
@@ -42,16 +50,26 @@ class Release(ExitStack):
         }
         hosts = count(2)
         self._addresses = {
-            role: [f"127.0.0.{next(hosts)}" for _ in range(deployment["spec"]["replicas"])]
+            role: [
+                "::1" if ipv6 else f"127.0.0.{next(hosts)}"
+                for _ in range(deployment["spec"].get("replicas", 1))
+            ]
             for role, deployment in chart.deployments.items()
         }
-        ports = {chart.container(role)["ports"][0]["containerPort"] for role in chart.deployments}
+        ports = set()
         self._services = {}
         for name, service in chart.of_kind("Service").items():
             selector = service["spec"]["selector"].items()
             (role,) = (r for r in chart.deployments if selector <= chart.pod(r)["metadata"]["labels"].items())
-            (self._services[f"//{name}:"],) = (f"//{address}:" for address in self._addresses[role])
-            ports.add(service["spec"]["ports"][0]["port"])
+            (address,) = self._addresses[role]
+            for host in (name, f"{name}.{service['metadata']['namespace']}.svc"):
+                self._services[f"//{host}:"] = f"//[{address}]:" if ipv6 else f"//{address}:"
+            ports |= {port["port"] for port in service["spec"]["ports"]}
+        ports |= {
+            port["containerPort"]
+            for role in chart.deployments
+            for port in chart.container(role).get("ports", [])
+        }
         self._ports = {str(port): str(free_port()) for port in ports}
 
     def start(self, *roles):
@@ -73,22 +91,28 @@ class Release(ExitStack):
     def _start_pod(self, role, address):
         container = self.chart.container(role)
         (program, *arguments), environment = self._localised(role, address)
+        command = [Path(sys.executable).with_name(program), *arguments]
+        if "ports" not in container:
+            return self.enter_context(Pod(command, environment, address, None, ()))
         (port,) = container["ports"]
         probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
         assert {probe["port"] for probe in probes} == {port["name"]}
-        command = [Path(sys.executable).with_name(program), *arguments]
         http_port, paths = self._ports[str(port["containerPort"])], {probe["path"] for probe in probes}
         return self.enter_context(Pod(command, environment, address, http_port, paths))
 
     def _localised(self, role, address):
         container = self.chart.container(role)
-        places = self._mount(role, address) | self._services | {"0.0.0.0": address, "$(POD_IP)": address}
+        places = self._mount(role, address) | self._services | {"$(POD_IP)": address}
+        environment = {}
+        if self.chart.pod(role)["spec"]["automountServiceAccountToken"]:
+            account = self.folder / "account"
+            environment = self.api.write_account(self.chart.pod(role)["spec"]["serviceAccountName"], account)
+            places["/var/run/secrets/kubernetes.io/serviceaccount"] = str(account)
 
         def localised(text):
             text = re.sub(r"(?:^|(?<=:))\d+(?=/|$)", lambda port: self._ports.get(port[0], port[0]), text)
             return _replace(text, places)
 
-        environment = {}
         for source in container.get("envFrom", []):
             environment |= self.secrets[source["secretRef"]["name"]]
         for name, value in self.chart.env(role).items():
@@ -100,14 +124,16 @@ class Release(ExitStack):
                 case _:
                     environment[name] = localised(value)
         assert environment["POD_IP"] == address
-        return [localised(argument) for argument in container["args"]], environment
+        # Tests listen on loopback only.
+        arguments = [re.sub(r"^(\*|$)", _http_host(address), argument) for argument in container["args"]]
+        return [localised(argument) for argument in arguments], environment
 
     def _mount(self, role, address):
         """The folder that stands for each mount path."""
         volumes = {volume["name"]: volume for volume in self.chart.pod(role)["spec"]["volumes"]}
         folders = {}
         for mount in self.chart.container(role)["volumeMounts"]:
-            folder = self.folder / address / mount["name"]
+            folder = self.folder / f"{role}-{address}" / mount["name"]
             if not folder.exists():
                 folder.mkdir(parents=True)
                 for name, text in self._files(volumes[mount["name"]]).items():

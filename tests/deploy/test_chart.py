@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import micefleet
-from tests.deploy.chart import CHART, JOB, ROLES, Refused, Rendered, run, selects
+from tests.deploy.chart import CHART, JOB, OWN_SECRETS, ROLES, Refused, Rendered, run, selects
 
 pytestmark = pytest.mark.deploy
 GIB = 2**30
@@ -47,8 +47,21 @@ def test_a_mapping_whose_words_helm_turned_into_booleans_is_refused(columns, tmp
 
 
 def test_a_changed_job_restarts_the_runner_and_nothing_else():
-    before, after = Rendered(), Rendered(jobs={"visits": JOB + "m: 20\n"})
+    before, after = Rendered(**OWN_SECRETS), Rendered(jobs={"visits": JOB + "m: 20\n"}, **OWN_SECRETS)
     assert [role for role in ROLES if before.pod(role) != after.pod(role)] == ["runner"]
+
+
+def test_with_your_own_secrets_every_rendering_is_the_same():
+    assert Rendered(**OWN_SECRETS).text == Rendered(**OWN_SECRETS).text
+
+
+@pytest.mark.parametrize(
+    ("kept", "sharing"),
+    [("prefect", ["runner", "scheduler", "worker"]), ("tls", ["prefect", "runner", "worker"])],
+)
+def test_a_secret_that_is_made_anew_restarts_every_pod_that_shares_it(kept, sharing):
+    before, after = (Rendered(**{kept: OWN_SECRETS[kept]}) for _ in range(2))
+    assert [role for role in ROLES if before.pod(role) != after.pod(role)] == sharing
 
 
 def test_without_jobs_there_is_no_runner():
@@ -66,15 +79,82 @@ def test_without_jobs_there_is_no_runner():
         ({"requests": None}, 1, 4 * GIB),
     ],
 )
-def test_worker_processes_and_memory_follow_the_resources(resources, processes, memory):
+def test_worker_processes_memory_and_scratch_follow_the_resources(resources, processes, memory):
     chart = Rendered(worker={"resources": resources})
     assert chart.option("worker", "--nworkers") == str(processes)
     assert chart.option("worker", "--nthreads") == "1"
     assert int(chart.option("worker", "--memory-limit")) == pytest.approx(0.9 * memory / processes)
+    assert int(chart.env("worker")["MICEFLEET_SCRATCH_BYTES"]) == pytest.approx(0.9 * 20 * GIB / processes)
 
 
 def test_workers_can_be_scaled_to_nothing():
     assert Rendered(worker={"replicas": 0}).deployments["worker"]["spec"]["replicas"] == 0
+
+
+def test_only_the_autoscaler_has_a_token_and_it_has_no_other_credential():
+    chart = Rendered(autoscaler={"enabled": True}, existingSecrets=["lake"])
+    assert [
+        role for role in chart.deployments if chart.pod(role)["spec"]["automountServiceAccountToken"]
+    ] == ["autoscaler"]
+    assert "secret" not in str(chart.pod("autoscaler")).replace("/run/secrets/", "").lower()
+    labels = chart.pod("autoscaler")["metadata"]["labels"]
+    assert reaches(chart, labels, "scheduler", 8787)
+    assert not reaches(chart, labels, "scheduler", 8786)
+
+
+def test_a_roles_values_go_over_those_of_all_roles():
+    secret, setting = ({kind: {"name": "site", "key": "a"}} for kind in ("secretKeyRef", "configMapKeyRef"))
+    spread = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}
+    chart = Rendered(
+        allRoles={
+            "env": {"A": secret, "B": "all"},
+            "tolerations": [{"key": "team"}],
+            "topologySpreadConstraints": [spread],
+        },
+        env={"B": "data"},
+        worker={"env": {"A": setting, "B": ""}, "tolerations": [{"key": "spot"}]},
+        prefect={"server": {"existingSecrets": ["own"]}},
+    )
+    assert {role: (chart.env(role)["A"], chart.env(role)["B"]) for role in ROLES} == {
+        "prefect": (secret, "all"),
+        "runner": (secret, "data"),
+        "scheduler": (secret, "all"),
+        "worker": (setting, ""),
+    }
+    assert [role for role in ROLES if "envFrom" in chart.container(role)] == ["prefect"]
+    for role in ROLES:
+        pod = chart.pod(role)["spec"]
+        assert [each["key"] for each in pod["tolerations"]] == ["team", "spot"][: 1 + (role == "worker")]
+        selector = chart.deployments[role]["spec"]["selector"]
+        assert pod["topologySpreadConstraints"] == [spread | {"labelSelector": selector}]
+
+
+def test_common_labels_annotations_and_names_reach_every_object_and_pod():
+    chart = Rendered(
+        fullnameOverride="fill",
+        nameOverride="imputer",
+        commonLabels={"team": "data"},
+        commonAnnotations={"owner": "ana"},
+        autoscaler={"enabled": True},
+        metrics={"podMonitor": {"enabled": True}},
+        extraObjects=[{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "fill-{{ odd }}"}}],
+    )
+    for found in [*chart.objects, *map(chart.pod, chart.deployments)]:
+        labels, annotations = found["metadata"]["labels"], found["metadata"]["annotations"]
+        assert (labels["team"], labels["app.kubernetes.io/name"], annotations["owner"]) == (
+            "data",
+            "imputer",
+            "ana",
+        )
+    assert "nightly-" not in chart.text
+    assert set(chart.of_kind("ConfigMap")) == {"fill-jobs", "fill-{{ odd }}"}
+    assert (
+        chart.of_kind("PersistentVolumeClaim")["fill-prefect"]["metadata"]["annotations"][
+            "helm.sh/resource-policy"
+        ]
+        == "keep"
+    )
+    assert "nightly-imputer-worker" in Rendered(nameOverride="imputer").of_kind("Deployment")
 
 
 def test_only_pods_that_handle_data_get_credentials():
@@ -165,22 +245,25 @@ def test_by_default_only_the_release_reaches_its_ports():
 
 def test_peers_are_admitted_to_metrics_and_prefect_only_when_named():
     assert reaches(Rendered(), {}, "worker", 8787, namespace="monitoring")
+    assert reaches(Rendered(), {}, "runner", 8080, namespace="monitoring")
     ingress = {"app": "ingress"}
     chart = Rendered(
         networkPolicy={"metricsFrom": [], "prefectFrom": [{"podSelector": {"matchLabels": ingress}}]}
     )
     assert not reaches(chart, {}, "worker", 8787, namespace="monitoring")
+    assert not reaches(chart, {}, "runner", 8080, namespace="monitoring")
     assert reaches(chart, ingress, "prefect", 4200)
     assert not reaches(chart, ingress, "scheduler", 8786)
 
 
-def test_prometheus_is_pointed_at_the_dask_pods():
+def test_prometheus_is_pointed_at_the_runner_and_the_dask_pods():
     chart = Rendered(metrics={"podMonitor": {"enabled": True}})
     selector = chart.of_kind("PodMonitor")["nightly-micefleet"]["spec"]["selector"]
     for role in ROLES:
         pod = chart.pod(role)["metadata"]
-        annotated = pod.get("annotations", {}).get("prometheus.io/port") == "8787"
-        assert annotated == selects(selector, pod["labels"]) == (role in ("scheduler", "worker"))
+        port = str(chart.container(role)["ports"][0]["containerPort"])
+        annotated = pod.get("annotations", {}).get("prometheus.io/port") == port
+        assert annotated == selects(selector, pod["labels"]) == (role != "prefect")
 
 
 @pytest.mark.parametrize("release", ["micefleet", "2027", "a.b", "x" * 53])
@@ -208,7 +291,20 @@ def test_any_release_name_gives_valid_service_names(release):
         ("prefect.externalUrl=https://user:password@prefect.example/api", "/prefect/externalUrl"),
         ("networkPolicy.enable=false", "enable"),
         ("networkPolicy.metricsFrom[0].namespaceSelector.name=monitoring", "name"),
-        ("tls.existingSecret=certificate", "tls.enabled"),
+        ("tls.existingSecret=certificate,tls.enabled=false", "tls.enabled"),
+        ("scheduler.externalAddress=dask:8786", "/scheduler/externalAddress"),
+        ("scheduler.externalAddress=tls://dask:8786", "tls.existingSecret"),
+        ("scheduler.externalAddress=tcp://dask:8786,tls.existingSecret=own", "must begin with tls://"),
+        ("scheduler.externalAddress=tcp://dask:8786,tls.enabled=false,autoscaler.enabled=true", "no workers"),
+        ("autoscaler.enabled=true,worker.replicas=0", "worker.replicas"),
+        ("autoscaler.idleMinutes=0", "/autoscaler/idleMinutes"),
+        (
+            "prefect.server.postgres.host=postgresql://user:password@db/prefect",
+            "/prefect/server/postgres/host",
+        ),
+        ("runner.env.A.secretKeyRef.name=lake", "key"),
+        ("allRoles.resources.limits.memory=1Gi", "resources"),
+        ("fullnameOverride=Imputer", "/fullnameOverride"),
         ("serviceAccount.create=false", "serviceAccount.name"),
         ("image.tag=latest", "/image/tag"),
         ("image.repository=micefleet:0.1.0", "/image/repository"),

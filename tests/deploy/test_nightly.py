@@ -20,6 +20,7 @@ import pytest
 import micefleet
 from micefleet.demo import FORMULA, PAIN_LEVELS, clinic_table
 from micefleet.locations import Location
+from micefleet.orchestration.autoscaler import in_use
 from tests.deploy.chart import Rendered
 from tests.deploy.pods import Release
 from tests.services import SECRET_KEY, clean_environment, s3_server, wait_until, webhook_receiver
@@ -51,7 +52,7 @@ def service(tmp_path_factory):
     # A zone in which it is about noon, so that the date cannot change under the test.
     zone = f"Etc/GMT{datetime.datetime.now(datetime.UTC).hour - 12:+d}"
     job = JOB | {"schedule": {"cron": "* * * * *", "timezone": zone}}
-    chart = Rendered(jobs={"visits": json.dumps(job)}, existingSecrets=["lake"], tls={"enabled": True})
+    chart = Rendered(jobs={"visits": json.dumps(job)}, existingSecrets=["lake"])
     with ExitStack() as stack:
         s3, webhook = stack.enter_context(s3_server(minio=True)), stack.enter_context(webhook_receiver())
         stack.enter_context(mock.patch.dict(os.environ, clean_environment(s3.environment), clear=True))
@@ -153,6 +154,20 @@ def test_dask_refuses_a_client_without_tls(service):
         distributed.Client(address, timeout=1, set_as_default=False)
 
 
+def test_another_release_can_use_this_scheduler(service, tmp_path):
+    address = service.dask.scheduler.address
+    chart = Rendered(scheduler={"externalAddress": address}, tls={"existingSecret": "certificate"})
+    secrets = {"certificate": service.release.secrets["nightly-micefleet-tls"]}
+    with dask_client(Release(chart, tmp_path, secrets).environment("runner")) as client:
+        assert client.submit(abs, -3).result() == 3
+
+
+def test_workers_never_pause(service):
+    service.dask.wait_for_workers(2, timeout=120)
+    pauses = service.dask.run(lambda dask_worker: dask_worker.memory_manager.memory_pause_fraction)
+    assert list(pauses.values()) == [False, False]
+
+
 def test_workers_are_set_up_for_speed(service):
     service.dask.wait_for_workers(2, timeout=120)
     assert list(service.dask.nthreads().values()) == [1, 1]
@@ -210,6 +225,11 @@ def test_a_scheduled_night_survives_a_dead_worker_and_a_broken_night_only_alerts
     assert LAKE.find(f"imputed/date={tomorrow}/_SUCCESS") is None
     assert LAKE.entries(f"completed/date={tomorrow}") == []
     assert json.loads(LAKE.find("imputed/_latest/visits.json"))["date"] == str(today)
+
+    # A client left behind, as on a worker, would keep the autoscaler from ever removing the workers.
+    service.dask.close()
+    (scheduler,) = service.release.pods["scheduler"]
+    wait_until(lambda: not in_use(f"{scheduler.url}/metrics"), "the scheduler to be idle", seconds=30)
 
     password = service.release.environment("runner")["PREFECT_API_AUTH_STRING"].partition(":")[2]
     logs = "".join(pod.log for pods in service.release.pods.values() for pod in pods)

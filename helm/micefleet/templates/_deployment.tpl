@@ -2,57 +2,79 @@
 The Deployment of one role, from a dict:
   root, role, values   the chart's context, the role's name and its section of the values
   args, env            the command and its environment
-  httpPort, health     where the probes go
+  httpPort, health     where the probes go, if it has any
   handlesData          whether the pod gets the user's identity, Secrets, environment and volumes
   usesDask             whether it gets the TLS certificate
+  usesPrefect          whether it has the bundled Prefect's password
   servesMetrics        whether httpPort serves /metrics
+  scaled               whether the autoscaler sets its replicas
+  apiAccount           the service account whose Kubernetes token it gets, if any
   annotations, volumes, volumeMounts   optional, for the pod
 */}}
 {{- define "micefleet.deployment" -}}
 {{- $top := .root.Values -}}
-{{- $env := .env -}}
-{{- $volumes := .volumes | default list -}}
-{{- $mounts := append (.volumeMounts | default list) (dict "name" "scratch" "mountPath" "/tmp") -}}
-{{- $secrets := list -}}
+
+{{- /* A later layer's lists add to an earlier one's, and its mappings replace them key by key. */ -}}
+{{- $layers := list (dict "env" .env "podAnnotations" .annotations "volumes" .volumes "volumeMounts" .volumeMounts) $top.allRoles -}}
 {{- if .handlesData -}}
-  {{- $env = mergeOverwrite $env $top.env -}}
-  {{- $volumes = concat $volumes $top.volumes -}}
-  {{- $mounts = concat $mounts $top.volumeMounts -}}
-  {{- $secrets = $top.existingSecrets -}}
+  {{- $layers = append $layers (pick $top "env" "existingSecrets" "volumes" "volumeMounts") -}}
   {{- if and $top.prefect.externalUrl $top.prefect.existingSecret -}}
-    {{- $secrets = append $secrets $top.prefect.existingSecret -}}
+    {{- $layers = append $layers (dict "existingSecrets" (list $top.prefect.existingSecret)) -}}
   {{- end -}}
 {{- end -}}
 {{- $tlsSecret := include "micefleet.tlsSecret" .root -}}
 {{- if and .usesDask $tlsSecret -}}
-  {{- $volumes = append $volumes (dict "name" "tls" "secret" (dict "secretName" $tlsSecret)) -}}
-  {{- $mounts = append $mounts (dict "name" "tls" "mountPath" "/etc/micefleet/tls" "readOnly" true) -}}
+  {{- $layers = append $layers (dict
+      "volumes" (list (dict "name" "tls" "secret" (dict "secretName" $tlsSecret)))
+      "volumeMounts" (list (dict "name" "tls" "mountPath" "/etc/micefleet/tls" "readOnly" true))) -}}
 {{- end -}}
-{{- $annotations := merge (.annotations | default dict) (.values.podAnnotations | default dict) -}}
 {{- if and .servesMetrics $top.metrics.annotations -}}
-  {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .httpPort)) -}}
+  {{- $layers = append $layers (dict "podAnnotations" (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .httpPort))) -}}
+{{- end -}}
+{{- /* Pods that share a Secret are replaced together when the chart makes it anew, or they would shut each other out. */ -}}
+{{- range $secret, $data := include "micefleet.madeSecrets" .root | fromJson -}}
+  {{- if get $ (ternary "usesDask" "usesPrefect" (eq $secret "tls")) -}}
+    {{- $layers = append $layers (dict "podAnnotations" (dict (printf "checksum/%s" $secret) (toJson $data | sha256sum))) -}}
+  {{- end -}}
 {{- end -}}
 {{- $selector := include "micefleet.selector" (list .root .role) | fromYaml -}}
+{{- $layers = prepend $layers (dict "podLabels" $top.commonLabels "podAnnotations" $top.commonAnnotations) -}}
+{{- $pod := dict -}}
+{{- range concat $layers (list .values (dict "podLabels" $selector)) | compact -}}
+  {{- range $key, $value := . -}}
+    {{- if kindIs "slice" $value -}}
+      {{- $value = concat (get $pod $key | default list) $value -}}
+    {{- else if kindIs "map" $value -}}
+      {{- $both := get $pod $key | default dict -}}
+      {{- range $name, $item := $value }}{{ $_ := set $both $name $item }}{{ end -}}
+      {{- $value = $both -}}
+    {{- end -}}
+    {{- if $value }}{{ $_ := set $pod $key $value }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "micefleet.metadata" (list .root .role) | nindent 2 }}
 spec:
+  {{- if not .scaled }}
   replicas: {{ dig "replicas" 1 .values | int }}
+  {{- end }}
   {{- /* Two schedulers would split the cluster, two servers share one SQLite file, and old workers run old code. */}}
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge dict $selector (.values.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- with $annotations }}
+      labels: {{- toYaml $pod.podLabels | nindent 8 }}
+      {{- with $pod.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- if .handlesData }}
-      serviceAccountName: {{ include "micefleet.serviceAccountName" .root | quote }}
+      {{- if or .apiAccount .handlesData }}
+      serviceAccountName: {{ .apiAccount | default (include "micefleet.serviceAccountName" .root) | quote }}
       {{- end }}
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ not (empty .apiAccount) }}
       {{- /* A Service named dask-* or prefect-* would otherwise set variables that those programs read. */}}
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
@@ -68,8 +90,14 @@ spec:
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- with pick .values "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with pick $pod "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "dnsConfig" "hostAliases" "initContainers" }}
       {{- toYaml . | nindent 6 }}
+      {{- end }}
+      {{- with $pod.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- range . }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default (dict "matchLabels" $selector)) | toJson }}
+        {{- end }}
       {{- end }}
       containers:
         - name: {{ .role }}
@@ -77,16 +105,17 @@ spec:
           imagePullPolicy: {{ $top.image.pullPolicy }}
           args: {{ toJson .args }}
           env:
-            {{- range $name, $value := $env }}
+            {{- range $name, $value := $pod.env }}
             - name: {{ quote $name }}
               {{ ternary "valueFrom" "value" (kindIs "map" $value) }}: {{ toJson $value }}
             {{- end }}
-          {{- with $secrets }}
+          {{- with $pod.existingSecrets }}
           envFrom:
             {{- range . }}
             - secretRef: {name: {{ quote . }}}
             {{- end }}
           {{- end }}
+          {{- if .httpPort }}
           ports:
             - {name: http, containerPort: {{ .httpPort }}}
           startupProbe:
@@ -102,22 +131,31 @@ spec:
             timeoutSeconds: 15
             failureThreshold: 9
           {{- end }}
+          {{- end }}
           resources: {{- toYaml .values.resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts: {{- toYaml $mounts | nindent 12 }}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+            {{- with $pod.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+        {{- with $pod.sidecars }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: scratch
           {{- if .values.scratch.storageClass }}
           ephemeral:
             volumeClaimTemplate:
+              metadata: {{ include "micefleet.common" .root | fromYaml | toJson }}
               spec: {{- include "micefleet.claimSpec" .values.scratch | nindent 16 }}
           {{- else }}
           emptyDir: {sizeLimit: {{ .values.scratch.size }}}
           {{- end }}
-        {{- with $volumes }}
+        {{- with $pod.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
 {{- end }}
@@ -132,7 +170,7 @@ resources:
   requests: {storage: {{ .size }}}
 {{- end }}
 
-{{/* Takes (list $ ROLE PORT). */}}
+{{/* Takes (list $ ROLE PORTS), with the ports by name. */}}
 {{- define "micefleet.service" -}}
 apiVersion: v1
 kind: Service
@@ -140,7 +178,9 @@ metadata: {{- include "micefleet.metadata" (initial .) | nindent 2 }}
 spec:
   selector: {{- include "micefleet.selector" (initial .) | nindent 4 }}
   ports:
-    - {name: tcp, port: {{ last . }}}
+    {{- range $name, $port := last . }}
+    - {name: {{ $name }}, port: {{ $port }}}
+    {{- end }}
 {{- end }}
 
 {{/* A Kubernetes quantity, such as 1500m or 4Gi, as a number. */}}

@@ -33,14 +33,15 @@ DASK_DISTRIBUTED__COMM__TLS__{{ . }}__KEY: /etc/micefleet/tls/tls.key
 {{- $name := include "micefleet.fullname" . -}}
 {{ include "micefleet.env.dask" . }}
 MICEFLEET_LOG_FORMAT: {{ .Values.logFormat }}
-DASK_SCHEDULER_ADDRESS: {{ include "micefleet.daskProtocol" . }}://{{ $name }}-scheduler:8786
+DASK_SCHEDULER_ADDRESS: {{ include "micefleet.schedulerAddress" . | quote }}
 {{- with .Values.prefect.uiUrl }}
 PREFECT_UI_URL: {{ quote . }}
 {{- end }}
 {{- if .Values.prefect.externalUrl }}
 PREFECT_API_URL: {{ quote .Values.prefect.externalUrl }}
 {{- else }}
-PREFECT_API_URL: http://{{ $name }}-prefect:4200/api
+{{- /* Workers learn this address from the flow, and those of an outside scheduler are in another namespace. */}}
+PREFECT_API_URL: http://{{ $name }}-prefect{{ if .Values.scheduler.externalAddress }}.{{ .Release.Namespace }}.svc{{ end }}:4200/api
 PREFECT_API_AUTH_STRING: {{ include "micefleet.env.prefectPassword" . }}
 {{- end }}
 {{- end }}

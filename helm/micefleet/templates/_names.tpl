@@ -1,26 +1,25 @@
-{{/* Short enough for the longest suffix to fit a Service's 63 characters. */}}
+{{- define "micefleet.name" -}}
+{{- .Values.nameOverride | default "micefleet" -}}
+{{- end }}
+
+{{/* Short enough for a Service's name to fit 63 characters. */}}
 {{- define "micefleet.fullname" -}}
+{{- $chart := include "micefleet.name" . -}}
 {{- $name := .Release.Name | replace "." "-" -}}
 {{- if not (regexMatch "^[a-z]" $name) -}}
-{{- $name = printf "micefleet-%s" $name -}}
-{{- else if not (contains "micefleet" $name) -}}
-{{- $name = printf "%s-micefleet" $name -}}
+{{- $name = printf "%s-%s" $chart $name -}}
+{{- else if not (contains $chart $name) -}}
+{{- $name = printf "%s-%s" $name $chart -}}
 {{- end -}}
 {{- if gt (len $name) 53 -}}
 {{- $name = printf "%s-%s" (trunc 44 $name) (sha256sum .Release.Name | trunc 8) -}}
 {{- end -}}
-{{- $name -}}
+{{- .Values.fullnameOverride | default $name -}}
 {{- end }}
 
 {{- define "micefleet.releaseSelector" -}}
-app.kubernetes.io/name: micefleet
+app.kubernetes.io/name: {{ include "micefleet.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
-{{- end }}
-
-{{- define "micefleet.labels" -}}
-{{ include "micefleet.releaseSelector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{/* Takes (list $ ROLE). */}}
@@ -36,11 +35,23 @@ matchExpressions:
   - {key: app.kubernetes.io/component, operator: In, values: {{ rest . | toJson }}}
 {{- end }}
 
-{{/* Takes (list $ SUFFIX). */}}
+{{/* Takes (list $ SUFFIX), and may take a third item: metadata of the object's own, such as another name. */}}
 {{- define "micefleet.metadata" -}}
-name: {{ include "micefleet.fullname" (first .) }}-{{ last . }}
-namespace: {{ (first .).Release.Namespace | quote }}
-labels: {{- include "micefleet.labels" (first .) | nindent 2 }}
+{{- $root := first . -}}
+{{- $labels := include "micefleet.releaseSelector" $root | fromYaml
+    | merge (dict "app.kubernetes.io/version" $root.Chart.AppVersion "app.kubernetes.io/managed-by" $root.Release.Service) -}}
+{{- $own := append . dict | rest | rest | first | deepCopy -}}
+{{- $name := printf "%s-%s" (include "micefleet.fullname" $root) (index . 1) | trimSuffix "-" | trunc 63 -}}
+{{- merge (dict "labels" $labels) $own (include "micefleet.common" $root | fromYaml) (dict "name" $name "namespace" $root.Release.Namespace) | toYaml -}}
+{{- end }}
+
+{{- define "micefleet.common" -}}
+{{- with .Values.commonLabels }}
+labels: {{ toJson . }}
+{{- end }}
+{{- with .Values.commonAnnotations }}
+annotations: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{- define "micefleet.serviceAccountName" -}}
@@ -57,6 +68,8 @@ labels: {{- include "micefleet.labels" (first .) | nindent 2 }}
 {{- define "micefleet.tlsSecret" -}}
 {{- if and .Values.tls.existingSecret (not .Values.tls.enabled) -}}
 {{- fail "tls.existingSecret is set but tls.enabled is false; set tls.enabled=true or remove the Secret's name." -}}
+{{- else if and .Values.tls.enabled .Values.scheduler.externalAddress (not .Values.tls.existingSecret) -}}
+{{- fail "Your own scheduler would not trust a certificate that the chart makes; name one that it does in tls.existingSecret, or set tls.enabled=false." -}}
 {{- else if .Values.tls.enabled -}}
 {{- .Values.tls.existingSecret | default (printf "%s-tls" (include "micefleet.fullname" .)) -}}
 {{- end -}}
@@ -64,4 +77,13 @@ labels: {{- include "micefleet.labels" (first .) | nindent 2 }}
 
 {{- define "micefleet.daskProtocol" -}}
 {{- ternary "tls" "tcp" .Values.tls.enabled -}}
+{{- end }}
+
+{{- define "micefleet.schedulerAddress" -}}
+{{- $protocol := printf "%s://" (include "micefleet.daskProtocol" .) -}}
+{{- $address := .Values.scheduler.externalAddress | default (printf "%s%s-scheduler:8786" $protocol (include "micefleet.fullname" .)) -}}
+{{- if not (hasPrefix $protocol $address) -}}
+{{- fail (printf "tls.enabled is %v, so scheduler.externalAddress must begin with %s; change one of the two." .Values.tls.enabled $protocol) -}}
+{{- end -}}
+{{- $address -}}
 {{- end }}

@@ -6,6 +6,19 @@ spec:
   podSelector:
     matchLabels: {{- include "micefleet.releaseSelector" . | nindent 6 }}
   policyTypes: [Ingress]
+{{- with .Values.networkPolicy.metricsFrom }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "micefleet.metadata" (list $ "runner") | nindent 2 }}
+spec:
+  podSelector: {{- include "micefleet.anyOf" (list $ "runner") | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: 8080}]
+{{- end }}
+{{- if not .Values.scheduler.externalAddress }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -17,10 +30,13 @@ spec:
     {{- /* Every port, since workers and their nannies pick their own. */}}
     - from:
         - podSelector: {{- include "micefleet.anyOf" (list . "scheduler" "worker" "runner") | nindent 12 }}
-    {{- with .Values.networkPolicy.metricsFrom }}
-    - from: {{- toYaml . | nindent 8 }}
+    - from:
+        - podSelector: {{- include "micefleet.anyOf" (list . "autoscaler") | nindent 12 }}
+        {{- with .Values.networkPolicy.metricsFrom }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       ports: [{port: 8787}]
-    {{- end }}
+{{- end }}
 {{- if not .Values.prefect.externalUrl }}
 ---
 apiVersion: networking.k8s.io/v1

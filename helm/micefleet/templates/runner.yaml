@@ -17,9 +17,9 @@ metadata: {{- include "micefleet.metadata" (list . "jobs") | nindent 2 }}
 data: {{- toYaml $files | nindent 2 }}
 ---
 {{ include "micefleet.deployment" (dict "root" . "role" "runner" "values" .Values.runner
-    "args" (concat $args (list "--health-host" "$(POD_IP)" "--health-port" "8080"))
+    "args" (concat $args (list "--health-host" "" "--health-port" "8080"))
     "env" (include "micefleet.env.flows" . | fromYaml)
-    "httpPort" 8080 "health" "/health" "handlesData" true "usesDask" true
+    "httpPort" 8080 "health" "/health" "handlesData" true "usesDask" true "usesPrefect" true "servesMetrics" true
     "annotations" (dict "checksum/jobs" (toJson $files | sha256sum))
     "volumes" (list (dict "name" "jobs" "configMap" (dict "name" (printf "%s-jobs" (include "micefleet.fullname" .)))))
     "volumeMounts" (list (dict "name" "jobs" "mountPath" "/etc/micefleet/jobs" "readOnly" true))) }}

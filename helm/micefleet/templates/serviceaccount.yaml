@@ -1,12 +1,7 @@
 {{- if .Values.serviceAccount.create }}
+{{- $own := dict "name" (include "micefleet.serviceAccountName" .) "annotations" (.Values.serviceAccount.annotations | default dict) }}
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: {{ include "micefleet.serviceAccountName" . | quote }}
-  namespace: {{ quote .Release.Namespace }}
-  labels: {{- include "micefleet.labels" . | nindent 4 }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+metadata: {{- include "micefleet.metadata" (list . "" $own) | nindent 2 }}
 automountServiceAccountToken: false
 {{- end }}

@@ -1,0 +1,4 @@
+{{- range .Values.extraObjects }}
+---
+{{ set (deepCopy .) "metadata" (include "micefleet.metadata" (list $ "" .metadata) | fromYaml) | toYaml }}
+{{- end }}
