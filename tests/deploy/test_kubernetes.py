@@ -162,7 +162,7 @@ def test_workers_come_for_a_run_and_go_after_it_and_helm_leaves_them_alone(names
             with pytest.raises(Refused, match="forbidden"):
                 namespace.kubectl(*beyond.split(), account)
 
-        namespace.helm("upgrade", "nightly", CHART, "--force-conflicts", jobs={"visits": JOB})
+        namespace.helm("upgrade", "nightly", CHART, jobs={"visits": JOB})
         admitted_pods(namespace, worker=2)
         assert autoscaler.popen.wait(60) == 1
         assert "Role and RoleBinding" in autoscaler.log

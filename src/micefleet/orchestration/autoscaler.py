@@ -86,6 +86,9 @@ class Autoscaler:
             current = wanted = self.workers.replicas()
             if self.in_use():
                 self._idle_since, wanted = None, max(current, self.replicas)
+            elif not current:
+                # Workers that someone else starts get the full time, as when Helm is removing this process.
+                self._idle_since = None
             elif self._idle_since is None:
                 self._idle_since = now
             elif now - self._idle_since >= self.idle_seconds:

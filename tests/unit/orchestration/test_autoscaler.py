@@ -25,6 +25,7 @@ class Workers:
         (3, "?????", "33333"),
         (0, "??#", "003"),
         (5, "##....", "555550"),
+        (0, "....+...", "00001110"),
     ],
     ids=[
         "a run",
@@ -32,11 +33,12 @@ class Workers:
         "one lost answer",
         "a silent scheduler",
         "a late scheduler",
-        "scaled by hand",
+        "raised during a run",
+        "started between runs",
     ],
 )
 def test_workers_go_only_after_three_minutes_known_to_be_idle(start, minutes, expected):
-    """Each minute the scheduler is in use (#), idle (.) or silent (?)."""
+    """Each minute the scheduler is in use (#), idle (.) or silent (?). At +, someone adds a worker."""
     signs = iter(minutes)
 
     def answer():
@@ -47,6 +49,7 @@ def test_workers_go_only_after_three_minutes_known_to_be_idle(start, minutes, ex
     workers, seen = Workers(start), ""
     scaler = Autoscaler(answer, workers, replicas=3, idle_seconds=180)
     for minute in range(len(minutes)):
+        workers.count += minutes[minute] == "+"
         scaler.step(60 * minute)
         seen += str(workers.count)
     assert seen == expected
