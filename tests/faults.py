@@ -4,6 +4,7 @@ Workers load this module as they start. They note every write and every update i
 checkpoint after every sweep.
 """
 
+import http.client
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -172,4 +173,75 @@ def echoing_server(status):
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
+            server.shutdown()
+
+
+class Weather:
+    """What a `faulty_proxy` does. Each fault is asked about a request, and gives a status or an action."""
+
+    def __init__(self):
+        self.faults, self.requests, self.struck, self.ended = [], [], [], threading.Event()
+
+    def once(self, pattern, action, times=1):
+        """`action` is a status, "stall", "stall-body", "cut", "cut-silently" or "lose-reply"."""
+        left = iter(range(times))
+        self.faults.append(lambda line: re.search(pattern, line) and next(left, None) is not None and action)
+
+    def spell(self, seconds, action=503, pattern="", after=""):
+        """From the first request that matches `after`."""
+        began = []
+
+        def fault(line):
+            if not began and re.search(after, line):
+                began.append(time.monotonic())
+            return began and time.monotonic() < began[0] + seconds and re.search(pattern, line) and action
+
+        self.faults.append(fault)
+
+
+@contextmanager
+def faulty_proxy(port):
+    """The URL of a proxy before the server at this port of loopback, and its `Weather`."""
+    weather = Weather()
+
+    class Handler(BaseHTTPRequestHandler):
+        def relay(self):
+            sent = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            weather.requests.append(line := f"{self.command} {self.path}")
+            weather.authorization = self.headers["Authorization"]
+            if action := next(filter(None, (fault(line) for fault in list(weather.faults))), None):
+                weather.struck.append(line)
+            if action == "stall":
+                return weather.ended.wait()
+            if isinstance(action, int):
+                return self.reply(action, {"Content-Length": "0"}, b"")
+            with closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+                server.request(self.command, self.path, sent, dict(self.headers))
+                reply = server.getresponse()
+                headers, body = dict(reply.headers), reply.read()
+            if action == "cut-silently":
+                del headers["Content-Length"]
+            if action != "lose-reply":
+                self.reply(reply.status, headers, body[: len(body) // 2] if action else body)
+            return action == "stall-body" and weather.ended.wait()
+
+        def reply(self, status, headers, body):
+            with suppress(OSError):
+                self.send_response_only(status)
+                for name, value in headers.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", weather
+        finally:
+            weather.ended.set()
             server.shutdown()

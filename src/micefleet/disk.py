@@ -1,4 +1,4 @@
-"""Files on a disk as objects: readers see all of one or none.
+"""Files on a disk as objects: readers see all of a `write` or none.
 
 obstore would do the same, but on threads that a forked process does not inherit, so there it waits for ever.
 """
@@ -7,7 +7,7 @@ import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 
 def read(path: Path, start: int | None, stop: int | None) -> bytes:
@@ -23,19 +23,35 @@ def read(path: Path, start: int | None, stop: int | None) -> bytes:
         raise FileNotFoundError(path) from None
 
 
-def write(path: Path, content: Any, replace: bool) -> None:
-    """Unless it may `replace` a file, raises FileExistsError."""
+def write(path: Path, content: Any) -> None:
     # obstore's listings leave out names of this form.
     draft = Path(f"{path}#{secrets.randbits(32)}")
-    try:
-        file = draft.open("xb")
-    except FileNotFoundError:
-        with suppress(FileExistsError):
-            draft.parent.mkdir(parents=True)
-        file = draft.open("xb")
+    file = _new_file(draft)
     try:
         with file:
             file.write(content)
-        (os.replace if replace else os.link)(draft, path)
-    finally:
+        draft.replace(path)
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
+
+
+def create(path: Path, content: bytes) -> bool:
+    """False if the file exists. It is written in place, since SMB and mounted buckets have no hard links."""
+    try:
+        file = _new_file(path)
+    except FileExistsError:
+        return False
+    with file:
+        file.write(content)
+    return True
+
+
+def _new_file(path: Path) -> BinaryIO:
+    # Another process may delete the folder again for being empty.
+    for _ in range(4):
+        with suppress(FileNotFoundError):
+            return path.open("xb")
+        with suppress(FileExistsError, FileNotFoundError):
+            path.parent.mkdir(parents=True)
+    return path.open("xb")

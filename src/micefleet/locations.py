@@ -3,26 +3,26 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import obstore
 from obstore import exceptions
-from obstore.store import LocalStore, MemoryStore, from_url
+from obstore.store import LocalStore, MemoryStore
 
-from micefleet import disk
+from micefleet import buckets, disk
 from micefleet.errors import InputError, StoreError
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
 _SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
 _PAST_THE_END = re.compile(r"416 Range|invalid range|range was invalid|out of range", re.IGNORECASE)
 _DENIED = re.compile(r"40[13] (Forbidden|Unauthorized)|Permission denied|Read-only file system")
-_CLOUD_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
+_WRONG_REGION = re.compile(r"redirect without LOCATION|301 Moved|AuthorizationHeaderMalformed")
+Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,15 @@ class Location:
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> memoryview:
         """The object's bytes, or a range of them. Raises FileNotFoundError, or EOFError past its end."""
-        with self._reaching(key) as (store, path):
+
+        def read(store: Any, path: str) -> Any:
             if self.is_local:
-                return memoryview(disk.read(Path(self.url, key), start, stop))
+                return disk.read(Path(self.url, key), start, stop)
             if start is None:
-                return memoryview(obstore.get(store, path).bytes())
-            return memoryview(obstore.get_range(store, path, start=start, end=stop))
+                return obstore.get(store, path).bytes()
+            return obstore.get_range(store, path, start=start, end=stop)
+
+        return memoryview(self.request(key, read))
 
     def find(self, key: str) -> bytes | None:
         try:
@@ -105,49 +108,56 @@ class Location:
 
     def put(self, key: str, content: Any) -> None:
         """Write a buffer. Readers see all of it or none."""
-        with self._changing(key) as (store, path):
-            if self.is_local:
-                return disk.write(Path(self.url, key), content, replace=True)
-            # A store in memory would keep the caller's buffer, which the caller may use again.
-            content = bytes(content) if self.memory else content
-            obstore.put(store, path, content, use_multipart=len(content) > 1 << 30)
 
-    def create(self, key: str, content: bytes, tries: int = 5) -> bool:
-        """Write unless the object exists. Of several writers of different content, one gets True."""
-        try:
-            with self._changing(key) as (store, path):
-                if self.is_local:
-                    disk.write(Path(self.url, key), content, replace=False)
-                else:
-                    obstore.put(store, path, content, mode="create", use_multipart=False)
-        except FileExistsError:
-            # A request that is sent again after a lost reply meets its own object.
-            return self.find(key) == content
-        except StoreError:
-            # The library repeats no conditional write, even on a connection that the server had closed.
-            if tries == 1:
-                raise
-            return self.create(key, content, tries - 1)
-        return True
+        def write(store: Any, path: str) -> Any:
+            if self.is_local:
+                return disk.write(Path(self.url, key), content)
+            # A store in memory would keep the caller's buffer, which the caller may use again.
+            kept = bytes(content) if self.memory else content
+            return obstore.put(store, path, kept, use_multipart=len(content) > 1 << 30)
+
+        self.request(key, write, sends=memoryview(content).nbytes)
+
+    def create(self, key: str, content: bytes) -> bool:
+        """Write unless the object exists. Of several writers of different content, one gets True.
+
+        On a disk, a reader may see the file empty for a moment.
+        """
+
+        def write(store: Any, path: str) -> bool:
+            if self.is_local:
+                return disk.create(Path(self.url, key), content)
+            try:
+                obstore.put(store, path, content, mode="create", use_multipart=False)
+            except exceptions.AlreadyExistsError:
+                # A request that is sent again after a lost reply meets its own object.
+                if (found := self.find(key)) is None:
+                    raise
+                return found == content
+            return True
+
+        return self.request(key, write, sends=len(content))
 
     def entries(self, folder: str = "") -> list[Entry]:
         """Every object below a folder, sorted by key; none if the folder does not exist."""
-        with self._reaching(folder, must_exist=False) as (store, path):
-            found = obstore.list(store, path or None).collect()
+        path = self._path(folder)
+        found = self.request(folder, lambda store, _: obstore.list(store, path or None).collect(), False)
         skipped = len(path.removesuffix(folder)) if folder else len(path) + bool(path)
         listed = (Entry(o["path"][skipped:], o["size"], o["e_tag"] or str(o["last_modified"])) for o in found)
         return sorted(listed, key=lambda entry: entry.key)
 
     def delete(self, keys: Sequence[str]) -> None:
         """In no particular order."""
+
+        def remove(batch: Sequence[str], store: Any, _: str) -> None:
+            if self.is_local:
+                return Path(self.url, batch[0]).unlink()
+            return obstore.delete(store, [self._path(key) for key in batch])
+
         size = 1 if self.is_local else 1000
         for first in range(0, len(keys), size):
-            batch = keys[first : first + size]
-            with suppress(FileNotFoundError), self._changing(batch[0], must_exist=True) as (store, _):
-                if self.is_local:
-                    Path(self.url, batch[0]).unlink()
-                else:
-                    obstore.delete(store, [self._resolve(key)[1] for key in batch])
+            with suppress(FileNotFoundError):
+                self.request(keys[first], partial(remove, keys[first : first + size]), sends=0)
         if self.is_local:
             folders = {parent for key in keys for parent in Path(key).parents[:-1]}
             for folder in sorted(folders, reverse=True):
@@ -162,29 +172,55 @@ class Location:
                     if re.search(r"#\d+$", name):
                         Path(parent, name).unlink(missing_ok=True)
 
-    def _changing(self, key: str, must_exist: bool = False) -> AbstractContextManager[tuple[Any, str]]:
-        if self.memory and self.memory.is_copy:
+    def request(
+        self, key: str, call: Callable[[Any, str], Reply], must_exist: bool = True, sends: int | None = None
+    ) -> Reply:
+        """`call` the client with the path within it, again while storage falters. A change `sends` bytes."""
+        if sends is not None and self.memory and self.memory.is_copy:
             raise StoreError(
                 "This is a copy of a store in memory, so it cannot be written; give a path as out."
             )
-        if self.guard:
-            self.guard()
-        return self._reaching(key, must_exist)
+        attempts = buckets.Attempts(self._bucket, sends or 0)
+        with self._explaining(key, must_exist):
+            while True:
+                if sends is not None and self.guard:
+                    self.guard()
+                try:
+                    reply = call(self._client(attempts.client), self._path(key))
+                except (exceptions.BaseError, OSError) as error:
+                    if self.is_local or self.memory or not attempts.waited_out(str(error)):
+                        raise
+                else:
+                    attempts.succeeded()
+                    return reply
 
     @contextmanager
     def _reaching(self, key: str, must_exist: bool = True) -> Iterator[tuple[Any, str]]:
-        """The client and the path within it, with the library's errors made short and free of secrets."""
+        """A client that repeats reads by itself, and the path within it."""
+        with self._explaining(key, must_exist):
+            yield (
+                self._client(lambda: buckets.client(self._bucket, buckets.STALL_SECONDS, True)),
+                self._path(key),
+            )
+
+    @contextmanager
+    def _explaining(self, key: str, must_exist: bool) -> Iterator[None]:
+        """Makes the library's errors short and free of secrets."""
         name = f"{self.url}/{key}".rstrip("/")
         denied = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         try:
-            yield self._resolve(key)
-        except (exceptions.AlreadyExistsError, FileExistsError):
-            raise FileExistsError(name) from None
+            yield
+        except InputError:
+            raise
         except (exceptions.BaseError, OSError, ValueError) as error:
             text = str(error)
             if "NoSuchBucket" in text:
                 raise InputError(
                     f"The bucket of {name} does not exist; create it, or check the URL."
+                ) from None
+            if _WRONG_REGION.search(text):
+                raise InputError(
+                    f"The bucket of {name} is in another region; set AWS_REGION to the bucket's own."
                 ) from None
             if must_exist and isinstance(error, FileNotFoundError | exceptions.NotFoundError):
                 raise FileNotFoundError(name) from None
@@ -195,21 +231,20 @@ class Location:
                 raise EOFError(name) from None
             raise StoreError(f"Cannot use {name}: {without_secrets(text.splitlines()[0])}") from None
 
-    def _resolve(self, key: str) -> tuple[Any, str]:
+    @property
+    def _bucket(self) -> str:
+        return Path(self.url).anchor if self.is_local else "/".join(self.url.split("/")[:3])
+
+    def _path(self, key: str) -> str:
+        return f"{self.url.removeprefix(self._bucket)}/{key}".strip("/")
+
+    def _client(self, remote: Callable[[], Any]) -> Any:
         if _first_user() != os.getpid() and not (self.is_local or self.memory):
             raise StoreError(
                 f"Cannot reach {self} from a forked process, which lacks the threads that make requests; "
                 "start processes with multiprocessing's 'spawn' method."
             )
-        if self.is_local:
-            anchor = Path(self.url).anchor
-            store: Any = _disk_lister(anchor)
-            prefix = self.url.removeprefix(anchor)
-        else:
-            scheme, rest = self.url.split("://", 1)
-            bucket, _, prefix = rest.partition("/")
-            store = self.memory or _bucket(f"{scheme}://{bucket}", _cloud_environment())
-        return store, f"{prefix}/{key}".strip("/")
+        return _disk_lister(self._bucket) if self.is_local else self.memory or remote()
 
 
 def without_secrets(text: str) -> str:
@@ -217,10 +252,6 @@ def without_secrets(text: str) -> str:
         if len(value) >= 4 and _SECRET_VARIABLE.match(name):
             text = text.replace(value, "***")
     return re.sub(r"(https?://)(?:[^\s/]*@)?([^\s?]+)(?:\?\S+)?", r"\1\2", text)
-
-
-def _cloud_environment() -> tuple[tuple[str, str], ...]:
-    return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_CLOUD_PREFIXES))
 
 
 @lru_cache
@@ -232,14 +263,3 @@ def _first_user() -> int:
 @lru_cache
 def _disk_lister(anchor: str) -> LocalStore:
     return LocalStore(anchor)
-
-
-@lru_cache(maxsize=16)
-def _bucket(url: str, environment: tuple[tuple[str, str], ...]) -> Any:
-    # Someone who sets an http:// endpoint means it.
-    plain = any("ENDPOINT" in name and value.startswith("http://") for name, value in environment)
-    return from_url(
-        url,
-        client_options={"allow_http": plain, "timeout": timedelta(minutes=5)},
-        retry_config={"max_retries": 10, "retry_timeout": timedelta(minutes=2)},
-    )

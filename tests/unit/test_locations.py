@@ -1,4 +1,6 @@
+import errno
 import multiprocessing
+import os
 import pickle
 
 import pytest
@@ -63,3 +65,11 @@ def test_a_forked_process_reads_and_writes_runs(tmp_path, on_disk):
         assert results.get(timeout=120) == [expected, expected]
     finally:
         child.kill()
+
+
+def test_a_store_is_written_where_there_are_no_hard_links(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", refuse)
+    assert not micefleet.impute(clinic_table(200), tmp_path, m=1, sweeps=1).verify().problems

@@ -28,6 +28,8 @@ from micefleet.store.observed import ObservedCells
 
 # A run whose lease has stood still this long has no client, and its memory is freed.
 ABANDONED_SECONDS = 20.0
+# In a bucket it is written seldom, and a write may be throttled for a minute.
+_BUCKET_PATIENCE = 6
 STOPPING_SECONDS = 30.0
 _BLOCKS_PER_FILE = 8
 
@@ -225,8 +227,9 @@ def _watch(cache: WorkerCache) -> None:
     if not (lease := cache.handle.lease):
         return
     beat, changed = None, time.monotonic()
+    patience = 1 if lease.folder.is_local else _BUCKET_PATIENCE
     with suppress(LeaseLost, InputError):
-        while time.monotonic() - changed < ABANDONED_SECONDS:
+        while time.monotonic() - changed < patience * ABANDONED_SECONDS:
             if cache.stopped.wait(2):
                 return
             try:
