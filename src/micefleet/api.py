@@ -37,7 +37,8 @@ def impute(
     Parameters
     ----------
     table
-        A pandas, Dask or Polars frame, an Arrow table, or the path or URL of a file, folder or glob.
+        A pandas, Dask or Polars frame, an Arrow table, or the path or URL of a file, folder or glob,
+        of a Delta or Iceberg table, or of a PostgreSQL database.
     out
         Path or URL of the Zarr store. An unfinished run there is resumed, and a finished one is returned
         as it is, or given more chains. With None the run is kept in this process's memory.

@@ -112,6 +112,8 @@ class Original(TypedDict, total=False):
     frame: dict[str, Any]
     #: Of Parquet or Arrow that pandas wrote: its note of dtypes and index.
     pandas_metadata: dict[str, Any]
+    #: Of a Delta or Iceberg table: the version that was read.
+    snapshot: dict[str, Any]
 
 
 @dataclass(frozen=True)

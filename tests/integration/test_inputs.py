@@ -2,8 +2,11 @@
 
 import gzip
 import io
+from unittest import mock
 
+import boto3
 import dask.dataframe as dd
+import obstore
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -124,6 +127,44 @@ def test_an_object_that_is_replaced_between_passes_is_refused(lake, monkeypatch,
     CACHE.clear()
     with pytest.raises(micefleet.InputError, match="changed or vanished"):
         tables.read_stripe(source.part(0, 2), schema, Settings())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["delta", "iceberg"])
+def test_tables_on_s3_are_written_and_read_by_workers(lake, expected, format):
+    table = f"s3://lake/{format} table"
+    with dask_cluster(1, lake.environment) as cluster, Client(cluster.address) as client:
+        micefleet.impute(TABLE, out=f"s3://lake/{format}-run", **SETTINGS)
+        run = micefleet.open(f"s3://lake/{format}-run", client)
+        for date in ("1", "2", "1"):
+            run.export(f"{table}/date={date}/", format, overwrite=True)
+        settings = {"m": 1, "sweeps": 1, "read": {"where": {"imputation": 1}}, "client": client}
+        again = micefleet.impute(f"{table}/date=1/", out=f"s3://lake/{format}-again", **settings)
+        assert_frame_equal(again.complete(0), expected, check_dtype=False, check_exact=True)
+    for path in (f"{table}/**/*.parquet", f"s3://lake/{format} t*/**/part*.parquet"):
+        with pytest.raises(micefleet.InputError, match="include deleted rows"):
+            micefleet.impute(path)
+
+
+def test_a_glob_lists_only_the_folders_that_it_can_match(lake, monkeypatch):
+    for key in ("2026/deep/a.csv", "2027/a.csv", "2027/deep/a.csv", "2027/b.txt"):
+        Location.parse("s3://lake/years").put(key, b"x")
+    monkeypatch.setattr(obstore, "list", whole := mock.Mock(wraps=obstore.list))
+    monkeypatch.setattr(obstore, "list_with_delimiter", level := mock.Mock(wraps=obstore.list_with_delimiter))
+    assert [file.key for file in files.find_files("s3://lake/years/*7/*.csv")] == ["2027/a.csv"]
+    listed = [call.args[1] for call in level.call_args_list]
+    assert listed[:2] == ["years", "years/2027"]
+    assert not whole.called and not [path for path in listed if "2026" in path or "deep" in path]
+
+
+def test_folder_markers_are_no_obstacle_to_an_export(lake):
+    keys = [lake.environment[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
+    client = boto3.Session(*keys, region_name="us-east-1").client("s3", endpoint_url=lake.url)
+    run = micefleet.impute(TABLE, **SETTINGS)
+    for format in ("parquet", "delta"):
+        for marker in ("", "imputation=0/", "imputation=1_$folder$"):
+            client.put_object(Bucket="lake", Key=f"marked-{format}/{marker}")
+        assert len(run.export(f"s3://lake/marked-{format}", format)) == 2
 
 
 def test_a_failed_export_to_s3_is_blocked_and_can_be_tried_again(lake, monkeypatch):

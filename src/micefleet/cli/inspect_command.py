@@ -12,13 +12,14 @@ from micefleet.cli import display
 from micefleet.cli.flags import settings_from
 from micefleet.cluster import connect
 from micefleet.errors import InputError
-from micefleet.locations import Location
 from micefleet.orchestration.checks import column_types
 from micefleet.planning.footprint import readable
 from micefleet.sampler.groups import Grouping
 from micefleet.schema import Column, Schema
 from micefleet.settings import Settings
 from micefleet.settings.job_file import to_yaml
+from micefleet.tables.lake.addresses import locate
+from micefleet.tables.sql import is_database
 
 _MOST_LISTED_LEVELS = 50
 _SIZES = ("placement", "live_chains", "blocks", "memory_bytes", "scratch_bytes", "store_bytes")
@@ -105,7 +106,9 @@ def draft_job(
         # Declared ids would keep their gaps. So these are found again, which a number's kind would prevent.
         pinned |= {name: overrides.get(name, {}) for name in grouping.keyed if not schema[name].categorical}
     job = {
-        "input": re.sub(r"(?<==)\d{4}-\d\d-\d\d(?=/|$)", "{date}", str(Location.parse(table))),
+        "input": re.sub(
+            r"(?<==)\d{4}-\d\d-\d\d(?=/|$)", "{date}", str(table if is_database(table) else locate(table))
+        ),
         "output": "imputed/date={date}/",
         "m": settings.m,
         **chosen,

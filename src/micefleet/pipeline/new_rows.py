@@ -106,7 +106,7 @@ def _identify(
     table: Any, models: Models, read: Reading | None, workers: Workers, progress: Progress
 ) -> Ingestion:
     trained = models.spec.settings
-    settings = trained.model_copy(update={"fit_where": None, "read": read or trained.read})
+    settings = trained.model_copy(update={"fit_where": None, "read": read or trained.read.of_any_rows()})
     source = preflight.open_input(table, settings, workers)
     schema = conform(source, models.spec.schema, settings, workers.map)
     if respelt := _respelt(models.spec, schema):

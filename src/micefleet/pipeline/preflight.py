@@ -20,6 +20,8 @@ from micefleet.settings import Settings
 from micefleet.store.layout import RunSpec
 from micefleet.store.migration import FIRST_RELEASE
 from micefleet.tables import Source, open_source, profile
+from micefleet.tables.lake.addresses import enclosing_table, locate
+from micefleet.tables.sql import is_database
 from micefleet.tasks import Progress
 
 
@@ -44,9 +46,15 @@ def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
     )
 
 
+def _location(table: Any) -> Location | None:
+    return (
+        locate(table) if isinstance(table, str | os.PathLike) and not is_database(os.fspath(table)) else None
+    )
+
+
 def _local_root(table: Any) -> Path | None:
     """The file or folder that a local path or glob begins with."""
-    if not isinstance(table, str | os.PathLike) or not (location := Location.parse(table)).is_local:
+    if not (location := _location(table)) or not location.is_local:
         return None
     return Path(location.url if Path(location.url).exists() else re.sub(r"[^/]*[*?\[].*", "", location.url))
 
@@ -60,9 +68,14 @@ def open_input(table: Any, settings: Settings, workers: Workers) -> Source:
 
 
 def require_apart(table: Any, out: Location) -> None:
-    if isinstance(table, str | os.PathLike) and f"{out.url}/".startswith(f"{Location.parse(table).url}/"):
+    if (location := _location(table)) and f"{out.url}/".startswith(f"{location.url}/"):
         raise InputError(
             f"The output {out} lies within the input, where it would be read as data; choose another output."
+        )
+    if not out.memory and (within := enclosing_table([out])):
+        raise InputError(
+            f"The output {out} lies within the {within.format.title()} table {within.root}, whose upkeep "
+            "would delete it; choose another output."
         )
     if out.is_local and any(path.is_file() for path in (Path(out.url), *Path(out.url).parents)):
         raise InputError(f"The output {out} is a file, or lies within one; give a folder.")

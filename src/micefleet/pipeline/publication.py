@@ -132,13 +132,15 @@ def publish(
     tidy(store)
     lease.check()
     settings = spec.settings
+    pinned = {"snapshot": found} if (found := spec.schema.original.get("snapshot")) else {}
     save_manifest(
         store,
         {
             **outcome,
             "seed": settings.seed,
             "settings": {"m": m, "sweeps": settings.sweeps, "seed": settings.seed, **settings.defining()},
-            "input": {"source": spec.source, "rows": geometry.rows, "fingerprint": prepared.fingerprint},
+            "input": {"source": spec.source, "rows": geometry.rows, "fingerprint": prepared.fingerprint}
+            | pinned,
             "gaps_left": dict(gaps | Counter(earlier["gaps_left"] if earlier else {})),
             "versions": {
                 "python": platform.python_version(),

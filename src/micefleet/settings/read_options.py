@@ -1,15 +1,21 @@
 """Settings that settle what an input file leaves ambiguous."""
 
 import codecs
+import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from micefleet.limits import MAX_COLUMNS
 from micefleet.settings.strict import StrictModel
 
-Format = Literal["parquet", "csv", "excel", "stata", "spss", "sas"]
+Format = Literal["parquet", "csv", "json", "orc", "excel", "stata", "spss", "sas", "delta", "iceberg"]
 Quoting = Literal["doubled", "backslash", "none"]
+
+
+def _date_as_text(value: object) -> object:
+    """YAML makes a date of one without quotes."""
+    return value.isoformat() if isinstance(value, datetime.date) else value
 
 
 class Reading(StrictModel):
@@ -41,6 +47,18 @@ class Reading(StrictModel):
     """Values that stand for a gap in every column."""
     real_levels: tuple[str, ...] = ()
     """Text that looks like a gap but is a level in text columns, such as NA for Namibia."""
+    where: dict[str, Annotated[str | int | bool, BeforeValidator(_date_as_text)]] = Field(
+        default_factory=dict
+    )
+    """Of a Delta, Iceberg or SQL table, read the rows in which these columns have these values."""
+    table: Annotated[str, Field(min_length=1)] | None = None
+    """The table or view of a database, as NAME or SCHEMA.NAME."""
+    query: Annotated[str, Field(min_length=1)] | None = None
+    """A SELECT statement, in place of table."""
+
+    def of_any_rows(self) -> Self:
+        """Without the settings that choose rows, which do not carry over to another input."""
+        return self.model_copy(update={"where": {}, "table": None, "query": None})
 
     @property
     def codec(self) -> str:
@@ -53,6 +71,12 @@ class Reading(StrictModel):
             raise ValueError(
                 "names needs header_row: 0 if the file has no header, or the row that they replace"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _one_statement(self) -> Self:
+        if self.table and self.query:
+            raise ValueError("give table or query, not both")
         return self
 
     @field_validator("encoding")

@@ -10,7 +10,7 @@ import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,6 +21,7 @@ import pyarrow as pa
 
 from micefleet.errors import InputError
 from micefleet.locations import Entry, Location
+from micefleet.tables.lake.addresses import children, enclosing_table
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
 _FORMATS = {
@@ -28,6 +29,8 @@ _FORMATS = {
     for name, suffixes in {
         "parquet": ".parquet .parq .pq",
         "csv": ".csv .tsv .tab .psv .txt .dat",
+        "json": ".json .jsonl .ndjson",
+        "orc": ".orc",
         "excel": ".xlsx .xlsm .xlsb .xls .ods",
         "stata": ".dta",
         "spss": ".sav .zsav",
@@ -174,9 +177,12 @@ def find_files(path: str | os.PathLike[str]) -> list[File]:
     ]
     if not found:
         raise InputError(f"The input {location} does not exist or holds no files; check the path.")
-    if any((folder / log).entries() for log in ("_delta_log", ".hoodie")):
+    if table := enclosing_table(
+        {folder / file.key.rpartition("/")[0] for file in found if "/" in file.key}, folder
+    ):
         raise InputError(
-            f"{folder} is a Delta or Hudi table, whose files include deleted rows; export it as Parquet."
+            f"{location} takes in the {table.format.title()} table {table.root}, whose files include deleted "
+            "rows; give that table's own path."
         )
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.key))
 
@@ -218,10 +224,24 @@ def _entries(folder: Location, pattern: list[str]) -> list[Entry]:
         patterns = ["/".join(pattern), "/".join([*pattern, "**"])]
         keys = {key for each in patterns for key in glob.glob(each, root_dir=folder.url, recursive=True)}  # noqa: PTH207
         return [entry for key in keys if (entry := _entry(folder, key))]
-    try:
-        return [entry for entry in folder.entries() if _matches(entry.key.split("/"), pattern)]
-    except FileNotFoundError:
-        return []
+    return _matching_objects(folder, pattern)
+
+
+def _matching_objects(folder: Location, pattern: list[str]) -> list[Entry]:
+    """Lists only the folders that the pattern can reach."""
+    if not pattern or pattern[0] == "**":
+        try:
+            return [entry for entry in folder.entries() if _matches(entry.key.split("/"), pattern)]
+        except FileNotFoundError:
+            return []
+    folders, files = children(folder)
+    found = [entry for entry in files if _matches([entry.key], pattern)]
+    for name in folders:
+        if fnmatchcase(name, pattern[0]):
+            found += [
+                replace(e, key=f"{name}/{e.key}") for e in _matching_objects(folder / name, pattern[1:])
+            ]
+    return found
 
 
 def _matches(segments: list[str], pattern: list[str]) -> bool:
@@ -241,6 +261,11 @@ def partition_types(files: list[File]) -> dict[str, pa.DataType]:
             whole = value is None or bool(re.fullmatch(r"0|-?[1-9]\d{0,17}", value))
             integer[name] = integer.get(name, True) and whole
     return {name: pa.int64() if whole else pa.string() for name, whole in integer.items()}
+
+
+def with_folders(layout: pa.Schema, files: list[File]) -> pa.Schema:
+    """The layout with the columns that only folder names give."""
+    return pa.schema([*layout, *(c for c in partition_types(files).items() if c[0] not in layout.names)])
 
 
 def with_partition(table: pa.Table, file: File) -> pa.Table:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from micefleet.schema import Spellings
 from micefleet.tables import arrays
 from micefleet.tables.cache import BUDGET_BYTES, CACHE
-from micefleet.tables.files import File, partition_types, with_partition
+from micefleet.tables.files import File, with_folders, with_partition
 from micefleet.tables.source import Piece, Source, check_names, common_layout
 from micefleet.tasks import Mapper
 
@@ -51,7 +51,7 @@ class ParquetPiece:
             if self.window is None:
                 threads = self.rows > 300_000
                 return with_partition(
-                    _reader(self.file).read_row_groups(self.groups, use_threads=threads), self.file
+                    reader_of(self.file).read_row_groups(self.groups, use_threads=threads), self.file
                 )
             number, rows = self.window
             with CACHE.cursor((self.file, self.groups), number, lambda: self._windows(rows)) as cursor:
@@ -77,14 +77,14 @@ def _footer(file: File) -> pq.FileMetaData:
     return pq.ParquetFile(file.open()).metadata
 
 
-def _reader(file: File) -> pq.ParquetFile:
+def reader_of(file: File) -> pq.ParquetFile:
     footer = _footer(file) if file.size > _SMALL_PIECE_BYTES else None
     return _open(file.open(), metadata=footer, pre_buffer=not file.folder.is_local)
 
 
 def _description(file: File) -> tuple[pq.FileMetaData, pa.Schema]:
     with file.read_as("Parquet"):
-        reader = _reader(file)
+        reader = reader_of(file)
         return reader.metadata, reader.schema_arrow
 
 
@@ -98,18 +98,14 @@ def open_parquet(name: str, files: list[File], mapper: Mapper) -> Source:
     pieces: list[ParquetPiece] = []
     schemas: list[pa.Schema] = []
     size = 0
-    for found_pieces, found_schemas, found_size in mapper(_survey, batches):
+    for found_pieces, found_schemas, found_size in mapper(survey, batches):
         pieces += found_pieces
         schemas += [schema for schema in found_schemas if schema not in schemas]
         size += found_size
     if len(schemas) > 1:
         schemas = [schema for found in mapper(_observed_schemas, batches) for schema in found]
-    stored = common_layout(schemas)
-    extra = [pa.field(*column) for column in partition_types(files).items() if column[0] not in stored.names]
-    small = size <= BUDGET_BYTES
-    source = Source(
-        name, [replace(piece, small_table=small) for piece in pieces], pa.schema([*stored, *extra])
-    )
+    layout, small = with_folders(common_layout(schemas), files), size <= BUDGET_BYTES
+    source = Source(name, [replace(piece, small_table=small) for piece in pieces], layout)
     adopt_pandas_metadata(source, schemas)
     return source
 
@@ -149,7 +145,7 @@ def without_dtypes(noted: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return {**noted, "columns": columns}
 
 
-def _survey(files: list[File]) -> tuple[list[ParquetPiece], list[pa.Schema], int]:
+def survey(files: list[File]) -> tuple[list[ParquetPiece], list[pa.Schema], int]:
     """The files' pieces, their distinct schemas, and about how many bytes they decode to."""
     pieces: list[ParquetPiece] = []
     schemas: list[pa.Schema] = []

@@ -1,17 +1,20 @@
 import gzip
+import json
 import resource
 from dataclasses import replace
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyreadstat
 import pytest
+from pyarrow import orc
 
 from micefleet import InputError, tables
 from micefleet.locations import Location
 from micefleet.settings import Settings
-from micefleet.tables import files, readers
+from micefleet.tables import files, json_lines, readers
 from micefleet.tables.cache import CACHE
 from tests.unit.tables.trip import back
 
@@ -81,20 +84,58 @@ LINES = OLD.to_json(orient="records", lines=True).encode()
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "format"),
+    ("name", "content"),
     [
-        ("t.jsonl", LINES, "JSON"),
-        ("part-00000.json", LINES, "JSON"),
-        ("data_0.gz", gzip.compress(LINES), "JSON"),
-        ("t.snappy.orc", OLD.to_orc(), "ORC"),
-        ("000000_0", OLD.to_orc(), "ORC"),
+        ("t.jsonl", LINES),
+        ("windows.ndjson", b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n").rstrip()),
+        ("part-00000.json", LINES),
+        ("data_0.gz", gzip.compress(LINES)),
+        ("t.snappy.orc", OLD.to_orc()),
+        ("000000_0", OLD.to_orc()),
+        ("0000_part_00.parquet", OLD.to_parquet()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_format_with_no_reader_is_named(tmp_path, name, content, format):
-    Location.parse(tmp_path).put(name, content)
-    with pytest.raises(InputError, match=f"is {format}, which micefleet does not read"):
+def test_formats_are_told_apart_and_a_manifest_is_not_data(tmp_path, name, content):
+    for key, each in {f"year=2024/{name}": content, "manifest": b'{"entries": []}'}.items():
+        Location.parse(tmp_path).put(key, each)
+    assert back(tmp_path).equals(OLD.assign(year=2024))
+
+
+def test_a_format_with_no_reader_is_named(tmp_path):
+    OLD.to_feather(tmp_path / "t.feather")
+    with pytest.raises(InputError, match="is Arrow IPC, which micefleet does not read"):
         back(tmp_path)
+
+
+@pytest.mark.parametrize("block_bytes", [50, 1000])
+def test_json_types_come_from_all_lines(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr(json_lines, "_BLOCK_BYTES", block_bytes)
+    rows = [
+        {"x": 1, "at": "2027-01-01T01:00:00+01:00", "day": "2027-01-01", "mixed": "2027-01-01"},
+        {"x": 2.5, "at": "2027-01-01T00:00:00.5Z", "day": None, "mixed": "soon", "late": 0.5},
+    ]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    expected = pd.DataFrame(rows).assign(
+        at=lambda t: pd.to_datetime(t["at"], format="ISO8601", utc=True), day=lambda t: pd.to_datetime(t.day)
+    )
+    pd.testing.assert_frame_equal(back(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    "text", [b'[{"x": 1}]', b'{"x": 1}\n{"x": "a"}', b'{"x": 1}\n{"x"', b'{"x": "\xe9"}']
+)
+def test_faulty_json_is_refused(tmp_path, text):
+    (tmp_path / "t.json").write_bytes(text)
+    with pytest.raises(InputError, match=r"t\.json as JSON lines .*one object"):
+        back(tmp_path)
+
+
+def test_orc_is_read_across_stripes(tmp_path):
+    frame = pd.DataFrame({"x": np.sin(np.arange(5000)), "label": ["a", None, "b", "c"] * 1250})
+    orc.write_table(pa.table(frame), tmp_path / "t.orc", stripe_size=1024, batch_size=700)
+    assert orc.ORCFile(tmp_path / "t.orc").nstripes > 2
+    pd.testing.assert_frame_equal(back(tmp_path), frame)
 
 
 def test_a_dask_frame_that_outgrows_the_temporary_disk_is_refused():

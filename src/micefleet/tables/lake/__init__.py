@@ -10,7 +10,7 @@ from micefleet.errors import InputError
 
 
 def adapter(format: str) -> ModuleType:
-    """The module for "delta" or "iceberg". Each has `snapshot` to read a table, and `Target` to write one."""
+    """The module for "delta" or "iceberg". Each has `Snapshot` to read a table, and `Target` to write one."""
     if format == "hudi":
         raise InputError(
             "micefleet does not read Hudi tables, whose files include deleted rows; export it as Parquet."

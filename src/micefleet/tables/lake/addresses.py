@@ -6,17 +6,16 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 import obstore
 
 from micefleet.errors import InputError
-from micefleet.locations import Location
+from micefleet.locations import Entry, Location
 
 _CATALOG = re.compile(r"iceberg://([\w-]+)/([^/=:@?]+\.[^/=:@?]+)((?:/[^/]+=[^/]*)*)")
-METADATA_FILE = re.compile(r"v?(\d+).*\.metadata\.json(\.gz)?")
+_METADATA_FILE = re.compile(r"v?(\d+).*\.metadata\.json(\.gz)?")
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,11 @@ def locate(path: str | os.PathLike[str]) -> Location:
 
 def is_catalog(location: Location) -> bool:
     return location.url.startswith("iceberg://")
+
+
+def url_of(path: str) -> str:
+    """Java writes a local path as file:/PATH. Nothing in a path is escaped."""
+    return re.sub(r"^file:/*(?=/)", "", path).rstrip("/")
 
 
 def split_partition(location: Location) -> tuple[Location, dict[str, str]]:
@@ -80,22 +84,31 @@ def format_at(folder: Location) -> str | None:
     with suppress(InputError):
         if children(folder / "_delta_log")[1]:
             return "delta"
-        if any(map(METADATA_FILE.fullmatch, children(folder / "metadata")[1])):
+        if metadata_files(folder):
             return "iceberg"
         if any(children(folder / ".hoodie")):
             return "hudi"
     return None
 
 
-def children(folder: Location) -> tuple[list[str], list[str]]:
-    """The names of the folders and files directly within one; none if it does not exist."""
+def children(folder: Location) -> tuple[list[str], list[Entry]]:
+    """The folders and files directly within one; none if it does not exist. Local files have only names."""
     if folder.is_local:
-        _, folders, files = next(os.walk(Path(folder.url)), ("", [], []))
-        return folders, files
+        _, folders, files = next(os.walk(folder.url), ("", [], []))
+        return folders, [Entry(name, 0, "") for name in files]
     try:
         with folder._reaching("") as (store, path):
             found = obstore.list_with_delimiter(store, path or None)
     except FileNotFoundError:
         return [], []
-    files = [each["path"].rpartition("/")[2] for each in found["objects"] if each["path"] != path]
-    return [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]], files
+    entries = [
+        Entry(each["path"].rpartition("/")[2], each["size"], each["e_tag"] or str(each["last_modified"]))
+        for each in found["objects"]
+        if each["path"] != path
+    ]
+    return [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]], entries
+
+
+def metadata_files(root: Location) -> list[str]:
+    """An Iceberg table's versions."""
+    return [each.key for each in children(root / "metadata")[1] if _METADATA_FILE.fullmatch(each.key)]

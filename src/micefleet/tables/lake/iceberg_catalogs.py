@@ -19,12 +19,7 @@ from pyiceberg.table.update import update_table_metadata
 from micefleet.errors import InputError, StoreError
 from micefleet.locations import Location, without_secrets
 from micefleet.tables.files import File, file_at
-from micefleet.tables.lake.addresses import METADATA_FILE, children, is_catalog
-
-
-def url_of(path: str) -> str:
-    """Java writes a local path as file:/PATH. Nothing in a path is escaped."""
-    return re.sub(r"^file:/*(?=/)", "", path).rstrip("/")
+from micefleet.tables.lake.addresses import is_catalog, metadata_files, url_of
 
 
 class _Object(InputFile, OutputFile):
@@ -140,7 +135,7 @@ class FolderCatalog(NoopCatalog):
 
     def _versions(self) -> dict[int, list[str]]:
         versions: dict[int, list[str]] = {}
-        for name in filter(METADATA_FILE.fullmatch, children(self.folder)[1]):
+        for name in metadata_files(self.root):
             versions.setdefault(_version(name), []).append(name)
         return versions
 
