@@ -9,11 +9,13 @@ from micefleet.version import __version__
 if TYPE_CHECKING:
     from micefleet.api import impute, open
     from micefleet.evaluation import evaluate, sensitivity
+    from micefleet.pipeline.suitability import ModelsWarning
     from micefleet.pooling.rubin import PoolingWarning, pool_estimates
     from micefleet.run import Run
 
 __all__ = [
     "InputError",
+    "ModelsWarning",
     "PoolingWarning",
     "Run",
     "StoreError",
@@ -32,6 +34,7 @@ _HOMES = {
     "evaluate": "evaluation",
     "sensitivity": "evaluation",
     "Run": "run",
+    "ModelsWarning": "pipeline.suitability",
     "PoolingWarning": "pooling.rubin",
     "pool_estimates": "pooling.rubin",
 }

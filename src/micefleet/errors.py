@@ -1,11 +1,33 @@
 """The errors that users see, and the wording that messages share."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_OPEN, _CLOSE = "\x02", "\x03"
+
 
 class InputError(ValueError):
-    """The user's table or settings are at fault. The message gives the subject, cause and remedy."""
+    """The user's table or settings are at fault. The message gives the subject, cause and remedy.
+
+    `str` gives it whole. `redacted` and `repr`, which reach alerts and logs, lack what `private` marked.
+    """
+
+    def __init__(self, message: str = "") -> None:
+        self.marked, self.redacted = message, re.sub(f"(?s){_OPEN}.*?{_CLOSE}", "[value withheld]", message)
+        super().__init__(self.redacted)
+
+    def __str__(self) -> str:
+        return _unmarked(self.marked)
+
+
+def private(text: object) -> str:
+    """Mark the part of an InputError's message that comes from the table's cells."""
+    return f"{_OPEN}{_unmarked(str(text))}{_CLOSE}"
+
+
+def _unmarked(text: str) -> str:
+    return text.replace(_OPEN, "").replace(_CLOSE, "")
 
 
 class StoreError(RuntimeError):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.errors import InputError, suggestion
+from micefleet.errors import InputError, private, suggestion
 from micefleet.grammar import Node, parse_expression
 from micefleet.schema import Column, Label, Schema
 
@@ -141,7 +141,8 @@ def level_code(name: str, levels: Sequence[Label], label: Any) -> int:
         for code, level in enumerate(levels):
             if spell(level) == spell(label):
                 return code
-    raise InputError(f"Column {name!r} has no level {label!r}; {suggestion(str(label), map(str, levels))}")
+    remedy = private(suggestion(str(label), map(str, levels)))
+    raise InputError(f"Column {name!r} has no level {label!r}; {remedy}")
 
 
 def has_numeric_labels(column: Column) -> bool:

@@ -119,6 +119,12 @@ class Ingestion:
 
     def prepare(self, lease: Lease | None) -> Prepared:
         """Read the stripes that the store lacks. With no lease, read all and write nothing."""
+        margins, fingerprint, has_carried, rows = self.survey(lease)
+        plan = make_plan(self.spec.schema, margins, self.spec.settings, rows)
+        return Prepared(margins, fingerprint, has_carried, plan)
+
+    def survey(self, lease: Lease | None) -> tuple[dict[str, Margin], str, bool, ObservedRows]:
+        """`take_in`, and the rows to plan from."""
         spec, stripes = self.spec, range(self.spec.geometry.stripes)
         sampled: list[Sample] = []
         margins, fingerprint, has_carried = self.take_in(lease, sampled.extend)
@@ -129,9 +135,7 @@ class Ingestion:
         else:
             parts = lambda: (part for _, part in self._parts(stripes))  # noqa: E731
             rows = ObservedRows(spec.geometry, parts, partial(_working, spec), self.workers.map, kept)
-        return Prepared(
-            margins, fingerprint, has_carried, make_plan(spec.schema, margins, spec.settings, rows)
-        )
+        return margins, fingerprint, has_carried, rows
 
     def take_in(
         self, lease: Lease | None, keep: Callable[[list[Sample]], None] = lambda parts: None

@@ -1,6 +1,7 @@
 """Fill new rows from a finished run's models, into a store of their own."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,14 +14,15 @@ from micefleet.errors import InputError, counted
 from micefleet.locations import Location
 from micefleet.notes import Note
 from micefleet.pipeline import preflight
+from micefleet.pipeline.batches import Batch, unseen_levels, without_model, without_unseen
+from micefleet.pipeline.calendar_shift import calendar_shift
 from micefleet.pipeline.claims import START_OVER, Claim
 from micefleet.pipeline.ingestion import Ingestion
 from micefleet.pipeline.models import Models
 from micefleet.pipeline.publication import completed_tables, publish
-from micefleet.planning.choices import rebind_rules
+from micefleet.pipeline.suitability import ModelsUnsuited, ModelsWarning, unsuited
 from micefleet.planning.footprint import cut, readable
 from micefleet.sampler.breaches import broken_note, count_breaches
-from micefleet.sampler.frozen import FrozenChain, NewRows
 from micefleet.sampler.groups import key_of
 from micefleet.sampler.identities import grouped_identities, id_texts, row_identities
 from micefleet.sampler.plan import Plan, describe_column
@@ -44,8 +46,12 @@ def apply(
     progress: Progress | None = None,
     check: Callable[[Schema], None] | None = None,
     read: Reading | None = None,
+    strict: bool = False,
 ) -> None:
-    """Leave a finished store at `out`. `check` sees the schema before anything is written."""
+    """Leave a finished store at `out`. `check` sees the schema before anything is written.
+
+    Models that do not suit the rows raise ModelsUnsuited if `strict`, and otherwise warn.
+    """
     began, progress, m = time.monotonic(), progress or preflight.silent, len(models.chains)
     claim = Claim.on(out, table, overwrite)
     if not out.memory and out.url == models.url:
@@ -75,6 +81,11 @@ def apply(
         try:
             # Only now are the cells that `reimpute` discards counted.
             _require_models(models, {name: margin.missing for name, margin in margins.items()})
+            shift, cells = calendar_shift(models, margins), ObservedCells(out, spec.schema, spec.geometry)
+            (causes,) = workers.map(partial(unsuited, models, cells, margins), [shift])
+            remarks = _remarks(models, causes, shift)
+            if causes and strict:
+                raise ModelsUnsuited(_sentence(remarks[0]))
         except InputError:
             layout.erase(lease.store)
             raise
@@ -85,15 +96,21 @@ def apply(
             "placement": "stripes",
             "seconds": {"reading": time.monotonic() - began},
             **_describe(
-                models, spec.schema, margins, _count_breaches(models.plan, lease.store, spec, workers)
+                models,
+                spec.schema,
+                margins,
+                _count_breaches(models.plan, lease.store, spec, workers),
+                remarks,
             ),
         }
         margins = {name: _widened(own, models.margins[name]) for name, own in margins.items()}
         prepared = Prepared(margins, fingerprint, has_carried, plan_for_gaps(models.plan, margins))
         prepared.save(lease.store)
         tables = completed_tables(lease.store, spec, prepared, m)
-        write = partial(_fill_stripe, models, tables)
+        write = partial(_fill_stripe, models, tables, shift)
         publish(lease, spec, prepared, outcome, None, write, {}, workers, progress)
+    if causes:
+        warnings.warn(f"{_sentence(remarks[0])} Impute these rows afresh.", ModelsWarning, stacklevel=3)
 
 
 def plan_for_gaps(plan: Plan, margins: Mapping[str, Margin]) -> Plan:
@@ -141,12 +158,8 @@ def _respelt(trained: RunSpec, new: Schema) -> Schema | None:
     return replace(trained.schema, columns=columns) if changed else None
 
 
-def _without_model(plan: Plan) -> dict[str, Note]:
-    return {name: note for name, notes in plan.notes.items() for note in notes if note.code == "no_model"}
-
-
 def _require_models(models: Models, gaps: Mapping[str, int]) -> None:
-    for name, note in _without_model(models.plan).items():
+    for name, note in without_model(models.plan).items():
         if gaps[name]:
             raise InputError(
                 f"Column {name!r} has {counted(gaps[name], 'gap')} in the new rows, but no model. {note}"
@@ -161,14 +174,6 @@ def _require_room(spec: RunSpec, m: int, workers: Workers) -> None:
         )
 
 
-def _unseen(models: Models, name: str, levels: int) -> np.ndarray:
-    """For each level, whether no training row had it."""
-    counts, rule = models.margins[name].counts, models.plan.rules[name]
-    unseen = np.ones(levels, bool)
-    unseen[: len(counts)] = (counts == 0) & (np.arange(len(counts)) != rule.otherwise) & (not rule.computes)
-    return unseen
-
-
 def _count_breaches(plan: Plan, store: Location, spec: RunSpec, workers: Workers) -> dict[str, int]:
     """By label, the new rows whose observed cells break a rule."""
     if not plan.relations:
@@ -179,7 +184,11 @@ def _count_breaches(plan: Plan, store: Location, spec: RunSpec, workers: Workers
 
 
 def _describe(
-    models: Models, schema: Schema, margins: Mapping[str, Margin], broken: Mapping[str, int]
+    models: Models,
+    schema: Schema,
+    margins: Mapping[str, Margin],
+    broken: Mapping[str, int],
+    remarks: Sequence[Note],
 ) -> dict[str, Any]:
     methods = {each["column"]: str(each["method"] or "derive") for each in models.plan.describe()}
     methods |= dict.fromkeys(models.plan.grouping.unfilled if models.plan.grouping else (), "")
@@ -188,7 +197,7 @@ def _describe(
         name, notes = column.name, []
         missing = margins[name].missing if column.modelled else column.missing
         if column.categorical and (
-            rows := int(margins[name].counts[_unseen(models, name, len(column.levels))].sum())
+            rows := int(margins[name].counts[unseen_levels(models, name, len(column.levels))].sum())
         ):
             unseen[name] = rows
             text = f"levels that training never saw were left as they are in {rows:,} rows"
@@ -199,19 +208,36 @@ def _describe(
         method = methods[name] if column.modelled and missing else ""
         columns.append(describe_column(column, missing, method, notes))
     key = models.id_column if models.id_column and models.id_column in schema else None
+    return {
+        "notes": list(map(asdict, remarks)),
+        "columns": columns,
+        "applied": {"run": models.url, "models": models.digest, "id": key, "unseen": unseen},
+    }
+
+
+def _remarks(models: Models, causes: Mapping[str, str], shift: float) -> list[Note]:
     remarks = []
+    if causes:
+        listed = "; ".join(f"for {name!r}, {cause}" for name, cause in causes.items())
+        remarks.append(
+            Note("unsuited", f"the models do not suit these rows: {listed}", {"columns": [*causes]})
+        )
+    if days := round(shift / 86_400):
+        way = "later" if days > 0 else "earlier"
+        text = f"times are taken to be {counted(abs(days), 'day')} {way} than in training"
+        remarks.append(Note("calendar_shift", text, {"days": days}))
     if names := models.spec.read_otherwise:
         text = (
             f"the models keep the levels that micefleet {models.spec.release} read, so blank, padded or '?' "
             f"ones may be drawn in {', '.join(map(repr, names))}; impute the training table again "
             "to be rid of them"
         )
-        remarks.append(asdict(Note("read_otherwise", text, {"columns": names})))
-    return {
-        "notes": remarks,
-        "columns": columns,
-        "applied": {"run": models.url, "models": models.digest, "id": key, "unseen": unseen},
-    }
+        remarks.append(Note("read_otherwise", text, {"columns": names}))
+    return remarks
+
+
+def _sentence(note: Note) -> str:
+    return f"{note.text[:1].upper()}{note.text[1:]}."
 
 
 def _widened(own: Margin, trained: Margin) -> Margin:
@@ -223,58 +249,28 @@ def _widened(own: Margin, trained: Margin) -> Margin:
     return replace(own if len(own.support) > 1 else trained, missing=own.missing, counts=counts)
 
 
-def _fill_stripe(models: Models, tables: CompletedTables, number: int) -> dict[str, int]:
+def _fill_stripe(models: Models, tables: CompletedTables, shift: float, number: int) -> dict[str, int]:
     keyed = models.plan.grouping.keyed if models.plan.grouping else ()
     cells = ObservedCells(tables.store, tables.schema, tables.geometry)
     working = cells.working(number, [name for name in keyed if name in tables.schema])
     values = {column.name: working[column.name] for column in models.plan.table.modelled}
     gaps = {name: np.isnan(values[name]) for name in tables.masks}
-    plan, coded = _without_unseen(models, tables.schema, values)
     start, stop = tables.geometry.span(number)
     ids = None
     if models.id_column and models.id_column in tables.schema:
         ids = id_texts(read_carried(tables.store, number)[models.id_column])
-    rows = np.flatnonzero(np.any([np.full(stop - start, bool(plan.grouping)), *gaps.values()], axis=0))
+    rows = np.flatnonzero(np.any([np.full(stop - start, bool(models.plan.grouping)), *gaps.values()], axis=0))
     keys = {key: working.get(key, np.full(stop - start, np.nan)) for key in map(key_of, keyed)}
+    known = without_unseen(models, tables.schema, values).values()
     if keys:
-        identities = grouped_identities(list(keys.values()), values.values())
+        identities = grouped_identities(list(keys.values()), known)
     else:
-        identities = row_identities(start, stop - start, ids, values.values()).take(rows)
-    new = NewRows(
-        plan, identities, {name: cells.take(rows) for name, cells in (values | coded | keys).items()}
-    )
+        identities = row_identities(start, stop - start, ids, known).take(rows)
+    chosen = {name: cells.take(rows) for name, cells in (values | keys).items()}
+    batch = Batch.of(models, tables.schema, identities, chosen, shift)
     wanted = {name: mask.take(rows) for name, mask in gaps.items()}
-    chains: list[Any] = [
-        (_Filling(chain, FrozenChain(plan, chain, saved), new, wanted), [])
-        for chain, saved in enumerate(models.chains)
-    ]
+    chains: list[Any] = [(_Filling(chain, batch, wanted), []) for chain in range(len(models.chains))]
     return tables.write_stripe(chains, True, number)
-
-
-def _without_unseen(
-    models: Models, schema: Schema, values: dict[str, np.ndarray]
-) -> tuple[Plan, dict[str, np.ndarray]]:
-    """Make gaps of the unseen levels in `values`, since no model knows what they mean.
-
-    A rule must judge the real label, though. So this returns the codes of the columns that rules read
-    or gate, and a plan whose rules know the new levels. To the models those are the reference level, as
-    they are in a column that has no model to fill it.
-    """
-    plan, coded = models.plan, {}
-    ruling = {name for rule in plan.rules.values() for name in (*rule.sources, *rule.limits)}
-    ruling |= {*_without_model(plan), *(name for name, rule in plan.rules.items() if rule.gate)}
-    for column in schema.modelled:
-        name = column.name
-        if column.categorical and (unseen := _unseen(models, name, len(column.levels))).any():
-            if name in ruling:
-                coded[name] = values[name]
-            values[name] = np.where(np.isin(values[name], np.flatnonzero(unseen)), np.nan, values[name])
-    if coded:
-        columns = tuple(schema[each.name] if each.name in coded else each for each in plan.schema.columns)
-        plan = replace(
-            plan, rules=rebind_rules(plan.rules, replace(plan.schema, columns=columns), models.spec.settings)
-        )
-    return plan, coded
 
 
 @dataclass(frozen=True)
@@ -282,12 +278,11 @@ class _Filling:
     """Stands where the writer expects a checkpoint, and draws the cells when they are asked for."""
 
     chain: int
-    frozen: FrozenChain
-    rows: NewRows
-    #: In the order of the writer's columns, the true gaps among `rows`.
+    batch: Batch
+    #: In the order of the writer's columns, the true gaps among the batch's rows.
     wanted: Mapping[str, np.ndarray]
 
     def stripe_cells(self, parts: Sequence[Any], stripe: int, counts: np.ndarray) -> Iterator[np.ndarray]:
-        imputed = self.frozen.fill(self.rows)
+        imputed = self.batch.fill(self.chain)
         for name, mask in self.wanted.items():
-            yield imputed[name][mask[self.rows.gaps[name]]] if name in imputed else np.empty(0)
+            yield imputed[name][mask[self.batch.rows.gaps[name]]] if name in imputed else np.empty(0)

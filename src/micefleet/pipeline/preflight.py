@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from micefleet.cluster import Workers
-from micefleet.errors import InputError
+from micefleet.errors import InputError, private
 from micefleet.locations import Location
+from micefleet.pipeline.identifying import with_ids_carried
 from micefleet.pipeline.ingestion import Ingestion
 from micefleet.planning.choices import check_choices
 from micefleet.planning.footprint import Footprint, cut, estimate
@@ -89,6 +90,10 @@ def identify(
         schema = known.schema
     else:
         schema = profile(source, settings, workers.map)
+        check_choices(schema, settings)
+        schema = with_ids_carried(
+            Ingestion(source, RunSpec(schema, cut(schema, settings), settings, "", None), workers, progress)
+        )
     check_choices(schema, settings)
     geometry = known.geometry if known and known.schema.rows == schema.rows else cut(schema, settings)
     return Ingestion(
@@ -109,6 +114,7 @@ def require_same_input(known: RunSpec, ingestion: Ingestion, store: Location, re
         return
     with naming_release(known, store):
         for path, old, now in _differences(_outline(known.schema), _outline(new.schema)):
+            old, now = map(private, (old, now)) if path.endswith((".levels", ".origin")) else (old, now)
             raise InputError(
                 f"The input has changed since {store} was written: {path} was {old} and is now {now}; "
                 f"{remedy}."
@@ -127,7 +133,7 @@ def naming_release(known: RunSpec, store: Location) -> Iterator[None]:
         raise InputError(
             f"The input does not read as it did when micefleet {known.release} began {store}, which is left "
             "as it is. Blanks, padded labels, '?' and numbers held as text are read otherwise now, so a "
-            f"table with any needs a new run. If it has none: {error}"
+            f"table with any needs a new run. If it has none: {error.marked}"
         ) from None
 
 

@@ -26,6 +26,8 @@ def check_choices(schema: Schema, settings: Settings) -> None:
             remedy = f"use {DEFAULT_METHODS[kind]}" if kind in DEFAULT_METHODS else "they take no method"
             raise InputError(f"The method {name} does not suit {kind} columns; {remedy}.")
     for name, given in settings.columns.items():
+        if given.kind == "drop":
+            continue
         _check_column(schema[name], given)
         for other in given.exclude:
             schema[other]

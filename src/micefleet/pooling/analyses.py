@@ -34,19 +34,20 @@ _FEW_ROWS = 5_000
 class Analyses:
     """The pooled analyses of some completed tables. `Run` has each method's documentation.
 
-    `complete` loads one table whole, `mapper` lends workers, and `ignored_terms` gives the labels of
-    those terms of an outcome's model that imputation took no account of. `grouping` is the run's.
+    `tables` gives them for some formulas, `complete` loads one whole, `mapper` lends workers, and
+    `ignored_terms` gives the labels of those terms of an outcome's model that imputation took no account of.
+    `grouping` is the run's.
     """
 
     def __init__(
         self,
-        tables: PoolableTables,
+        tables: Callable[[Sequence[str]], PoolableTables],
         complete: Callable[[int], "pd.DataFrame"],
         mapper: Callable[[], AbstractContextManager[Mapper]],
         ignored_terms: Callable[[str, list[Term]], list[str]],
         grouping: Grouping | None = None,
     ) -> None:
-        self._tables, self._complete, self._mapper = tables, complete, mapper
+        self._tables_for, self._tables, self._complete, self._mapper = tables, tables(()), complete, mapper
         self._ignored_terms, self._grouping = ignored_terms, grouping
 
     def pool(
@@ -60,7 +61,7 @@ class Analyses:
         level: float = 0.95,
     ) -> "pd.DataFrame":
         check_level(level)
-        tables = self._poolable()
+        tables = self._poolable(formula)
         with self._workers() as mapper:
             model = bind_exactly(partial(Regression.bind, formula, family, robust), tables, mapper)
             choice = self._clusters(groups, model.main_effects, mapper)
@@ -91,7 +92,7 @@ class Analyses:
             raise InputError(f"There is no test {method!r}; {suggestion(str(method), ['D1', 'D3'])}")
         if robust and method == "D3":
             raise InputError("D3 compares likelihoods and has no robust form; use method='D1'.")
-        tables = self._poolable()
+        tables = self._poolable(formula)
         with self._workers() as mapper:
             model, smaller = (
                 bind_exactly(partial(Regression.bind, text, family, robust), tables, mapper)
@@ -127,10 +128,11 @@ class Analyses:
         level: float = 0.95,
     ) -> "pd.DataFrame":
         check_level(level)
-        tables, by = self._poolable(), [by] if isinstance(by, str) else list(by or ())
+        by = [by] if isinstance(by, str) else list(by or ())
         if columns is None:
-            columns = [column.name for column in tables.schema.modelled if column.name not in by]
+            columns = [column.name for column in self._tables.schema.modelled if column.name not in by]
         subjects = [columns] if isinstance(columns, str) else list(columns)
+        tables = self._poolable(*subjects, *by)
         with self._workers() as mapper:
             summary = bind_exactly(partial(Summary.bind, subjects, by), tables, mapper)
             choice = self._clusters(groups, summary.by, mapper)
@@ -158,12 +160,12 @@ class Analyses:
             _exponentiate(pooled)
         return pooled
 
-    def _poolable(self) -> PoolableTables:
+    def _poolable(self, *formulas: str) -> PoolableTables:
         if self._tables.m < 2:
             raise InputError(
                 "Pooling needs at least 2 imputations and this run has 1; impute with m=5 or more."
             )
-        return self._tables
+        return self._tables_for(list(map(str, formulas)))
 
     @contextmanager
     def _workers(self) -> Iterator[Mapper]:

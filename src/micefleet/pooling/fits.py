@@ -249,7 +249,7 @@ def _unidentified(rows: TableRows, information: np.ndarray) -> InputError:
     try:
         find_basis(rows.design.tables, model, rows.imputation, rows.mapper)
     except InputError as error:
-        return InputError(f"In imputation {rows.imputation}: {error}")
+        return InputError(f"In imputation {rows.imputation}: {error.marked}")
     direction = np.linalg.eigh(np.nan_to_num(information))[1][:, 0]
     coefficients = family.split(direction)[0] if family else direction[None]
     weights = np.abs(coefficients @ basis.loadings[1:].T).max(axis=0) * basis.spreads

@@ -6,6 +6,7 @@ from typing import Any
 import dask
 import dask.dataframe as dd
 import pandas as pd
+from dask.dataframe.utils import clear_known_categories
 
 from micefleet import tables
 from micefleet.run.stored_run import StoredRun
@@ -23,6 +24,12 @@ def dask_frame(run: StoredRun, imputation: int) -> Any:
         carried = None if first.carried is None else first.carried[:0]
         empty = Stripe(0, 0, {name: each[:0] for name, each in first.values.items()}, {}, carried)
         meta = tables.to_pandas(completed.schema, [empty])
+        carried_places = [completed.schema.positions[c.name] for c in completed.schema.columns if c.reason]
+        meta = clear_known_categories(
+            meta,
+            list(meta.select_dtypes("category").columns.intersection(meta.columns[carried_places])),
+            index=False,
+        )
         read = partial(_read_frame, completed, number, run.manifest["finished"])
         return dd.from_map(
             read, range(completed.stripe_count), meta=meta, enforce_metadata=False, label="micefleet"

@@ -14,6 +14,7 @@ from micefleet.numerics.blas import single_threaded_blas
 from micefleet.pipeline.models import Models
 from micefleet.pipeline.replay import Verification
 from micefleet.pooling.analyses import Analyses
+from micefleet.run.labelled import with_labels
 from micefleet.run.stored_run import StoredRun
 from micefleet.run.summary import summarise
 from micefleet.schema import Schema
@@ -34,7 +35,11 @@ class Run:
     def __init__(self, store: Location, client: Any = None) -> None:
         self._stored = stored = StoredRun(store, client)
         self._analyses = Analyses(
-            stored.tables, stored.complete, stored.mapper, stored.ignored_terms, stored.grouping
+            partial(with_labels, stored.tables),
+            stored.complete,
+            stored.mapper,
+            stored.ignored_terms,
+            stored.grouping,
         )
 
     @property

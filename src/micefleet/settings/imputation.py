@@ -3,9 +3,9 @@
 import datetime
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from micefleet import grammar
 from micefleet.limits import MAX_COLUMNS, MAX_DESIGN_WIDTH, MAX_IMPUTATIONS, MAX_LEVELS, MAX_SWEEPS
@@ -66,8 +66,8 @@ Bound = Annotated[
 class ColumnSettings(StrictModel):
     """Overrides for one column."""
 
-    kind: Kind | None = None
-    """What the column holds. Inferred from its dtype and values by default."""
+    kind: Literal[Kind, "drop"] | None = None
+    """What the column holds, or drop to leave it out. Inferred from its dtype and values by default."""
     levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=MAX_LEVELS)] | None = None
     """The categories, in order. The first is the reference."""
     merge: dict[Name, tuple[Level, ...]] = Field(default_factory=dict)
@@ -106,6 +106,14 @@ class ColumnSettings(StrictModel):
         if bounds and all(isinstance(bound, float) for bound in bounds) and bounds[0] > bounds[1]:
             raise ValueError(f"the lower bound {bounds[0]:g} is above the upper {bounds[1]:g}; swap them")
         return bounds
+
+    @model_validator(mode="after")
+    def _dropped_alone(self) -> Self:
+        if self.kind == "drop" and (others := self.model_dump(exclude_defaults=True, exclude={"kind"})):
+            raise ValueError(
+                f"a column that is dropped has no use for {next(iter(others))}; remove one of the two"
+            )
+        return self
 
 
 class Analysis(StrictModel):
@@ -170,6 +178,10 @@ class Settings(StrictModel):
 
     def column(self, name: str) -> ColumnSettings:
         return self.columns.get(name) or _DEFAULTS
+
+    @property
+    def dropped(self) -> set[str]:
+        return {name for name, given in self.columns.items() if given.kind == "drop"}
 
     def defining(self) -> Mapping[str, Any]:
         """As JSON, the settings that shape a chain's result, defaults left out."""

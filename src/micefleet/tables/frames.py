@@ -236,6 +236,8 @@ def _objects_from_arrow(column: pa.ChunkedArray, form: Form) -> np.ndarray:
 
 def _categorical(array: pa.Array, form: Form) -> pd.Categorical:
     encoded = array.dictionary_encode()
+    if "categories" not in form:
+        return pd.Categorical(encoded.dictionary_decode().to_pandas())
     categories, labels = unpack_index(form["categories"]), encoded.dictionary.to_pylist()
     known = {label: code for code, label in enumerate(category_labels(categories).to_pylist())}
     if known.keys() >= set(labels) and not form.get("relabelled"):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from micefleet.errors import InputError
+from micefleet.errors import InputError, private
 from micefleet.limits import MAX_LEVELS
 from micefleet.methods import method_named
 from micefleet.notes import Note
@@ -21,6 +21,7 @@ from micefleet.tables import arrays, values
 from micefleet.tables.tally import Tally, wants_labels
 
 IDENTIFIER = Note("identifier", "it is an identifier")
+IDENTIFYING = Note("identifying", "its labels may identify people")
 UNOBSERVED = Note("unobserved", "it has no observed value")
 _ENTITIES = (
     "patient|subject|participant|respondent|person|customer|user|account|record|case|member|order|invoice"
@@ -31,6 +32,14 @@ _ID_NAME = re.compile(
 _ENTITY_NAME = re.compile(
     rf"(^| )({_ENTITIES}|serial|key|code|ref|phone|email|name|row|number|no|nr)$|^index$|^unnamed"
 )
+_PEOPLE = f"{_ENTITIES}|client|employee|student|pupil|doctor|contact|owner"
+_PERSONAL_NAME = re.compile(
+    rf"^(({_PEOPLE}) )?((first|last|full|given|family|middle|maiden|sur|fore|nick|user|screen) ?)?name$"
+    r"|(^| )(e ?mail|phone|telephone|mobile|passport|iban|ip|address)( (address|number|no))?( line)?( \d)?$"
+)
+_EMAIL = re.compile(r"[^@\s]+@[^@\s]+\.\w+")
+#: A column with no more labels than this holds categories, whatever its name.
+FEW_LABELS = 10
 _QUANTITY_NAME = re.compile(
     r"(^| )(years?|months?|weeks?|days?|hours?|time|t|age|dose|rank|score|count|income|per)( |$)"
 )
@@ -91,8 +100,8 @@ def too_many_levels(name: str) -> InputError:
 
 def stray_word(name: str, word: str, where: str, meaning: str = "numbers") -> InputError:
     return InputError(
-        f"Column {name!r} holds {meaning}, but {where} has {word[:80]!r}; correct it, list it in the "
-        "column's missing_codes, or set the column's kind to nominal or id."
+        f"Column {name!r} holds {meaning}, but {where} has {private(repr(word[:80]))}; correct it, list it "
+        "in the column's missing_codes, or set the column's kind to nominal or id."
     )
 
 
@@ -120,6 +129,19 @@ def is_identifier(name: str, distinct: int, observed: int) -> bool:
         of_groups = observed >= 10 * distinct and not re.search(f"^id$|{_ENTITIES}", words)
         return distinct == observed or (distinct > 10 and not of_groups)
     return distinct > 0.9 * observed and (observed >= 8 or bool(_ENTITY_NAME.search(words)))
+
+
+def is_personal(name: str, labels: Collection[Label]) -> bool:
+    """Whether text holds names or ways to reach people, however often they repeat."""
+    if 2 * sum(isinstance(each, str) and "@" in each and bool(_EMAIL.search(each)) for each in labels) > len(
+        labels
+    ):
+        return True
+    return len(labels) > FEW_LABELS and bool(_PERSONAL_NAME.search(_words(name)))
+
+
+def is_named_for_people(name: str) -> bool:
+    return bool(re.search(rf"(^| )({_PEOPLE})$", _words(name)))
 
 
 def is_free_text(labels: Collection[Label], observed: int) -> bool:
@@ -171,11 +193,11 @@ def _from_labels(
     else:
         levels = sorted(tally.labels, key=_numeric_order if options.kind == "ordinal" else None)
     if options.kind == "binary" and len(levels) > 2:
-        listed = ", ".join(map(repr, levels[:5]))
+        listed = private(", ".join(map(repr, levels[:5])))
         raise InputError(
             f"Column {name!r} has {len(levels)} levels ({listed}), too many for binary; use nominal."
         )
-    kind = options.kind or ("binary" if len(levels) == 2 else "ordinal" if ordered else "nominal")
+    kind: Any = options.kind or ("binary" if len(levels) == 2 else "ordinal" if ordered else "nominal")
     return with_levels(blank, kind, levels)
 
 
@@ -190,7 +212,7 @@ def _numeric_order(label: Any) -> Any:
 def _natural_order(name: str, labels: list[Any]) -> list[Label]:
     """Labels such as grade1 and grade2 have an order of their own. Words do not."""
     if len({re.sub(r"\d+", "", label) for label in labels}) > 1 and max(map(len, labels)) > 1:
-        listed = ", ".join(map(repr, sorted(labels)[:5]))
+        listed = private(", ".join(map(repr, sorted(labels)[:5])))
         raise InputError(
             f"Column {name!r} is ordinal, but the order of {listed} is unknown; list its levels in order."
         )
@@ -204,7 +226,9 @@ def why_carried(name: str, tally: Tally) -> Note | None:
         )
     if is_free_text(tally.labels, tally.observed):
         return Note("free_text", "it is free text")
-    return IDENTIFIER if is_identifier(name, len(tally.labels), tally.observed) else None
+    if is_identifier(name, len(tally.labels), tally.observed):
+        return IDENTIFIER
+    return IDENTIFYING if is_personal(name, tally.labels) else None
 
 
 def _dictionary_order(name: str, dictionaries: list[tuple[Label, ...]], ordered: bool) -> list[Label]:
@@ -259,7 +283,8 @@ def _from_numbers(blank: Column, plain: pa.DataType, tally: Tally, options: Colu
         levels = tally.sample.tolist()
         if len(levels) == 2 and (levels == [0, 1] or tally.observed >= 10):
             return with_levels(blank, "binary", levels)
-    return replace(column, kind=options.kind or ("count" if counts else "continuous"))
+    kind: Any = options.kind or ("count" if counts else "continuous")
+    return replace(column, kind=kind)
 
 
 def is_whole_by_chance(options: ColumnSettings, observed: int, missing: int) -> bool:

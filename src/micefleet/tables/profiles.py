@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from micefleet.errors import InputError, suggestion
+from micefleet.errors import InputError, private, suggestion
 from micefleet.notes import Note
 from micefleet.schema import Column, Original, Schema, Spellings
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables import arrays, kinds, values
+from micefleet.tables.dropping import without_dropped
 from micefleet.tables.parquet import without_dtypes
 from micefleet.tables.source import Part, Source, Spelled
 from micefleet.tables.tally import Tally, tally_column
@@ -32,6 +33,7 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
             raise InputError(
                 f"The settings name a column {name!r} that the table lacks; {suggestion(name, names)}"
             )
+    names = _names(source := without_dropped(source, settings))
     options = {name: settings.column(name) for name in names}
     for noted in source.original.get("pandas_metadata", {}).get("columns", ()):
         # In Parquet, only pandas' note tells an ordered category of numbers from plain numbers.
@@ -81,7 +83,7 @@ def profile(source: Source, settings: Settings, mapper: Mapper) -> Schema:
 
 def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) -> Schema:
     """The schema of a new table, with the kinds, scales and level codes of the trained `schema`."""
-    names = _names(source)
+    names = _names(source := without_dropped(source, settings))
     for column in schema.modelled:
         if column.name not in names:
             raise InputError(
@@ -117,7 +119,8 @@ def conform(source: Source, schema: Schema, settings: Settings, mapper: Mapper) 
             columns.append(_conformed(trained, own, tally))
             # Imputed values must fit too: fractions in a column of integers, or levels past its range.
             if not _holds(own, arrays.plain_type(trained_type), trained):
-                retyped[name] = pa.float64() if columns[-1].dtype == "float64" else _wider(own, trained_type)
+                inexact = columns[-1].dtype == "float64" and not types.is_decimal(own)
+                retyped[name] = pa.float64() if inexact else _wider(own, trained_type)
         elif not tally.observed:
             columns.append(trained)
             retyped[name] = trained_type
@@ -159,8 +162,8 @@ def _read(
         if tally.undeclared:
             row, label = tally.undeclared
             raise InputError(
-                f"Column {name!r} has {label!r} in {source.locate(row)}, which is not among its declared "
-                "levels; correct it, or add it to the column's levels, merge or missing_codes."
+                f"Column {name!r} has {private(repr(label))} in {source.locate(row)}, which is not among its "
+                "declared levels; correct it, or add it to the column's levels, merge or missing_codes."
             )
     return spelled, tallies, unspelled
 
@@ -184,7 +187,7 @@ def _tally(
                 row, value = tally.infinite
                 fault = "an infinite value" if np.isinf(value) else "a value too large to compute with"
                 raise InputError(
-                    f"Column {name!r} has {fault} ({value}) in {source.locate(row)}; "
+                    f"Column {name!r} has {fault} ({private(value)}) in {source.locate(row)}; "
                     "replace it with a number or a gap, or list it in the column's missing_codes."
                 )
             totals[name].add(tally)
@@ -235,6 +238,10 @@ def _schema(
                 forms[name] = {"dtype": "native"}
             elif name in relabelled:
                 forms[name] = {**forms[name], "relabelled": True}
+        for column in columns:
+            if forms[column.name].get("ordered") is False and column.reason and column.missing < source.rows:
+                # The list of a carried column's labels would put people's names in the metadata.
+                forms[column.name] = {"dtype": "category", "ordered": False}
         original["frame"] = {**original["frame"], "forms": forms}
     noted = (
         replace(c, notes=(*c.notes, *spelled.notes.get(c.name, ()))) if c.modelled else c for c in columns
@@ -292,6 +299,16 @@ def _holds(own: pa.DataType, trained_type: pa.DataType, trained: Column) -> bool
 
 def _wider(own: pa.DataType, trained_type: pa.DataType) -> pa.DataType:
     plain = arrays.plain_type(trained_type)
+    if types.is_decimal(own):
+        # Observed cells stay exact, so the scale is at least their own.
+        whole, scale = own.precision - own.scale, own.scale
+        if types.is_decimal(plain):
+            whole, scale = max(whole, plain.precision - plain.scale), max(scale, plain.scale)
+        return (
+            pa.decimal128(whole + scale, scale)
+            if whole + scale <= 38
+            else pa.decimal256(whole + scale, scale)
+        )
     return pa.int64() if types.is_integer(own) and types.is_integer(plain) else plain
 
 

@@ -27,7 +27,7 @@ def read_labels(labels: Iterable[str], schema: Schema, setting: str) -> list[Rel
     try:
         return [read_label(label, schema) for label in labels if not is_formula(label)]
     except InputError as error:
-        raise InputError(f"In the setting {setting}: {error}") from None
+        raise InputError(f"In the setting {setting}: {error.marked}") from None
 
 
 def read_label(label: str, schema: Schema) -> Relation:

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from micefleet.errors import InputError
+from micefleet.errors import InputError, private
 from micefleet.schema import CATEGORICAL_KINDS, Spellings
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.tables import remarks
-from micefleet.tables.kinds import is_free_text, is_identifier, is_whole_by_chance, stray_word
+from micefleet.tables.kinds import is_free_text, is_identifier, is_personal, is_whole_by_chance, stray_word
 from micefleet.tables.source import Source, Spelled
 from micefleet.tables.text.cells import MACHINE_MARKS, NA_MARKS, TYPES
 from micefleet.tables.text.census import FEW, Census, gap_codes
@@ -22,6 +22,7 @@ _PLAIN = re.compile(r"-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|(?i:true|false)")
 
 
 def spell(census: dict[str, Census], source: Source, settings: Settings, trained: Spellings) -> Spelled:
+    census = {name: census[name] for name in source.layout.names}
     judge, spellings, notes = Judge(census, source, settings), {}, {}
     for name, seen in census.items():
         spellings[name] = spelling = judge.column(name, seen, known := trained.get(name, {}))
@@ -94,7 +95,7 @@ class Judge:
 
     def _cite(self, seen: Census, cell_class: str) -> str:
         row, text = seen.first[cell_class]
-        return f"{text[:80]!r} in {self.source.locate(row)}"
+        return f"{private(repr(text[:80]))} in {self.source.locate(row)}"
 
     def _refuse_strays(self, name: str, seen: Census, options: ColumnSettings) -> None:
         counts = seen.counts
@@ -186,6 +187,7 @@ class Judge:
         gaps = gaps + sorted(m for m in seen.marks if m not in known and self.is_gap(name, m, seen, trained))
         words = (seen.words or Counter()) + Counter({m: n for m, n in seen.marks.items() if m not in gaps})
         unique = is_identifier(name, len(words), words.total()) or is_free_text(words, words.total())
+        unique |= is_personal(name, words)
         identifies = options.kind == "id" or (unique and not options.kind)
         declared = options.levels or options.merge
         labels = {} if identifies and not declared else one_spelling_each(words, known)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from micefleet.errors import InputError
+from micefleet.errors import InputError, private
 from micefleet.schema import Spellings
 from micefleet.settings.read_options import Quoting, Reading
 from micefleet.tables.cache import CACHE
@@ -108,7 +108,8 @@ class CsvPiece:
         if ragged:
             raise quotes.CellsError(
                 f"{self.file} has {table.num_columns} columns but {ragged[0].actual_columns} cells in the "
-                f"line {ragged[0].text[:80]!r}; correct it, or set read.separator or read.header_row.",
+                f"line {private(repr(ragged[0].text[:80]))}; "
+                "correct it, or set read.separator or read.header_row.",
                 written,
             )
         return with_partition(cells.without_blank_rows(table, nulls_are_blank=not dialect.bare_na), self.file)

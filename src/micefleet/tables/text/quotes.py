@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from micefleet.errors import InputError
+from micefleet.errors import InputError, private
 from micefleet.settings.read_options import Quoting
 
 _MASKED = {"doubled": (), "backslash": (rb"\\", rb"\""), "none": (rb"\\", rb"\,", b"\\\n", b"\\\r", b'"')}
@@ -78,5 +78,6 @@ def check_quotes(content: bytes, separator: str, spaced: bool, quoting: Quoting,
     if b'"' in plain and (sound := re.match(cells.encode(), plain)) and (rest := content[sound.end() :]):
         line = rest.splitlines()[0].decode()[:40]
         raise CellsError(
-            f"{where} has a quote that is never closed, at {line!r}; close or remove it.", content
+            f"{where} has a quote that is never closed, at {private(repr(line))}; close or remove it.",
+            content,
         )
