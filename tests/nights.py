@@ -1,9 +1,14 @@
 """A job over dated folders of clinic visits, for tests of the flow."""
 
+import datetime
 import json
 from pathlib import Path
 
+from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.demo import clinic_table
+from micefleet.orchestration.night import Night
+from micefleet.run import Run
+from micefleet.settings.job import load_job
 from micefleet.settings.job_file import to_yaml
 
 ROWS = 600
@@ -55,3 +60,26 @@ def latest(folder, name="visits"):
 def files(folder):
     """Every file's time of writing."""
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def night_of(folder, day, overwrite=False, **overrides):
+    return Night(load_job(write_job(folder, **overrides)), datetime.date(2027, 1, day), overwrite, print)
+
+
+def do(folder, day, overwrite=False, **overrides):
+    """A night's steps on threads, without Prefect."""
+    night = night_of(folder, day, overwrite, **overrides)
+    with night.alone():
+        night.impute(ThreadWorkers(), lambda *_: None)
+        if not night.is_current():
+            run = Run(night.out)
+            night.pool(run)
+            night.report(Run(night.fitted))
+            night.judge(ThreadWorkers(), Run(night.fitted))
+            night.export(run)
+            night.publish(run)
+    return night
+
+
+def markers(folder, day):
+    return sorted(path.parts[-3] for path in folder.glob(f"[oe]*/date=2027-01-0{day}/_SUCCESS"))

@@ -260,6 +260,11 @@ def webhook_receiver(statuses=()):
         def do_POST(self):
             received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(pending.pop(0) if pending else 200)
+            self.send_header("Location", self.path)
+            self.end_headers()
+
+        def do_GET(self):
+            self.send_response(200)
             self.end_headers()
 
         def log_message(self, *_):

@@ -61,6 +61,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def listed(items: Iterable[str], most: int = 10) -> str:
+    every = list(items)
+    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The remedy for an unknown name, as the last clause of a message."""
     names = list(known)

@@ -16,6 +16,7 @@ import httpx
 import pandas as pd
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import micefleet
 from micefleet.settings.job import load_job
@@ -128,13 +129,14 @@ def test_bad_input_alerts_without_its_values_and_is_not_retried(servers, alerts,
     table = gappy_table().astype({"pain": object}).replace({"pain": {"severe": "Jane Roe"}})
     deliver(tmp_path, "2027-01-01", table)
     log = run(servers, write_job(tmp_path, "bad", alerts=ALERTS), "--date", "2027-01-01", code=2)
-    assert log.splitlines()[-1].startswith("micefleet: Column 'pain' has 'Jane Roe'")
+    assert log.splitlines()[-1].startswith("micefleet: Column 'pain' has [value withheld] in row")
+    assert "Roe" not in log + json.dumps([find(servers, kind) for kind in ("logs", "task_runs", "flow_runs")])
     assert [(alert["job"], alert["date"], alert["alert"]) for alert in alerts] == [
         ("bad", "2027-01-01", "input-refused")
     ]
     assert "Roe" not in json.dumps(alerts)
     assert task_runs(servers, "bad-2027-01-01", "night")["night"]["run_count"] == 1
-    assert files(tmp_path / "out") == {}
+    assert [path.parent.name for path in files(tmp_path / "out")] == ["_runs"]
 
 
 def test_a_backfill_goes_past_a_failed_gate(servers, alerts, tmp_path):
@@ -149,7 +151,7 @@ def test_a_backfill_goes_past_a_failed_gate(servers, alerts, tmp_path):
     job = write_job(tmp_path, "backfill", alerts=ALERTS, checks=checks)
     log = run(servers, job, "--date", "2027-01-01", "--until", "2027-01-03", code=3)
     assert "1 of 3 dates failed (2027-01-02)" in log
-    assert [alert["alert"] for alert in alerts] == ["gate-warning", "gate-failed", "gate-warning"]
+    assert [alert["alert"] for alert in alerts] == ["gate-warning", "gate-failed"]
     assert sorted(path.name[-2:] for path in (tmp_path / "exported").iterdir()) == ["01", "03"]
     assert (tmp_path / "out/date=2027-01-02/results/report.html").exists()
     shown = {artifact["key"] for artifact in find(servers, "artifacts", **of_run("backfill-2027-01-02"))}
@@ -282,7 +284,31 @@ def test_serve_keeps_a_late_runs_date_through_a_restart_and_obeys_cancel(servers
         wait_until(lambda: cluster_is_idle(servers), "the chains to stop", 30)
         wait_until(lambda: len(alerts) >= 2, "both alerts", 30)
     assert [(alert["date"], alert["alert"]) for alert in alerts] == [(str(day), "run-cancelled")] * 2
-    assert [path.name for path in (tmp_path / "out").iterdir()] == [f"date={day}"]
+    assert [path.name for path in (tmp_path / "out").glob("date=*")] == [f"date={day}"]
+
+
+@pytest.mark.slow
+def test_serve_skips_a_faulty_job_catches_up_and_has_metrics(servers, alerts, tmp_path):
+    due, port = datetime.now(UTC) - timedelta(minutes=30), services.free_port()
+    deliver(tmp_path, due.date())
+    job = write_job(tmp_path, "owed", schedule={"cron": f"{due.minute} {due.hour} * * *"})
+    (faulty := tmp_path / "faulty.yaml").write_text("sweps: 3")
+    (tmp_path / "out/_runs").mkdir(parents=True)
+    (tmp_path / "out/_runs/owed.json").write_text(json.dumps({"finished": due.timestamp() - 3600}))
+
+    def metrics():
+        families = text_string_to_metric_families(httpx.get(f"http://127.0.0.1:{port}/metrics").text)
+        return {(each.name, *each.labels.values()): each.value for one in families for each in one.samples}
+
+    with Process([*COMMAND, "serve", faulty, job, "--health-port", port], servers.environment) as service:
+        service.wait_until(lambda: "Published" in service.log, "the missed night was done")
+        found = wait_until(lambda: ("micefleet_rows", "owed") in (now := metrics()) and now, "its metrics")
+        assert f"A job is not served. {faulty}: " in service.log
+    assert latest(tmp_path, "owed") == str(due.date())
+    assert (found["micefleet_job_loaded", "faulty"], found["micefleet_job_loaded", "owed"]) == (0, 1)
+    assert (found["micefleet_rows", "owed"], found["micefleet_gate_passed", "unfilled", "owed"]) == (ROWS, 1)
+    assert due.timestamp() < found["micefleet_last_success_timestamp_seconds", "owed"] <= time.time()
+    assert found["micefleet_last_run_duration_seconds", "owed"] > 0
 
 
 @pytest.mark.slow

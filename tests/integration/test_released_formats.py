@@ -308,7 +308,7 @@ def do_night(day):
             run = micefleet.Run(night.out)
             night.pool(run)
             night.report(micefleet.Run(night.fitted))
-            night.judge(run, micefleet.Run(night.fitted))
+            night.judge(ThreadWorkers(), micefleet.Run(night.fitted))
             night.export(run)
             night.publish(run)
     return night

@@ -157,8 +157,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("serve", "jobs", "run jobs on their schedules")
     add("jobs", metavar="JOB.yaml", nargs="+", help="the job files")
-    add("--health-port", type=_port, metavar="N", help="answer GET /health on this port")
-    add("--health-host", default="127.0.0.1", metavar="HOST", help="and on this address (default: loopback)")
+    add("--health-port", type=_port, metavar="N", help="answer GET /health and /metrics on this port")
+    add("--health-host", default="127.0.0.1", metavar="HOST", help='and this address; "" for all')
+
+    add = command("check", "jobs", "check job files, and write nothing")
+    add("jobs", metavar="JOB.yaml", nargs="+", help="the job files")
+    add("--date", type=_date, metavar="D", help="also read this date's input, and plan its run")
+
+    add = command("prune", "jobs", "delete a job's nights that are past their retention period")
+    add("job", metavar="JOB.yaml", help="the job file")
+    add("--keep-days", type=int, metavar="N", help="keep the last N dates (default: the job's keep_days)")
+    add("--today", type=_date, metavar="D", help="count back from this date (default: as for run)")
+    add("--dry-run", action="store_true", help="only list what would be deleted")
 
     add = command("demo", "impute_command", "impute a synthetic clinic table and print pooled estimates")
     add("--write", metavar="FILE", help="only save the table, as .parquet or .csv, to try other commands on")

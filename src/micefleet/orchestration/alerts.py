@@ -4,22 +4,20 @@ import html
 import json
 import logging
 import os
-import re
 import time
+import urllib.error
 import urllib.request
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.locations import without_secrets
-from micefleet.orchestration.checks import ContractBroken
+from micefleet.orchestration.contract import ContractBroken
 from micefleet.orchestration.night import InputLate
 from micefleet.settings.job import Alerts
 
 _PAUSES = (0, 1, 4)
-_QUOTED = r"""(?<!\w)b?(?:'(?:\\.|[^'\\])*(?:'|$)|"(?:\\.|[^"\\])*(?:"|$))"""
 log = logging.getLogger("micefleet.alerts")
 
 
@@ -41,27 +39,19 @@ class Alert:
         return html.escape(f"{self.subject}. {self.message} {self.run_url or ''}".strip(), quote=False)
 
 
-def explain(error: BaseException, paths: Sequence[str] = ()) -> tuple[str, str]:
+def explain(error: BaseException) -> tuple[str, str]:
     """An error's kind of alert, and as much of its message as is safe to send."""
-    for kind, name in (
-        (InputLate, "input-late"),
-        (ContractBroken, "contract-broken"),
-        (QualityError, "gate-failed"),
-    ):
+    kinds = {
+        InputLate: "input-late",
+        ContractBroken: "contract-broken",
+        QualityError: "gate-failed",
+        InputError: "input-refused",
+        StoreError: "run-failed",
+    }
+    for kind, name in kinds.items():
         if isinstance(error, kind):
-            return name, without_secrets(str(error))
-    if isinstance(error, InputError):
-        return "input-refused", f"{_without_values(str(error), paths)} The run's log has the values."
-    if isinstance(error, StoreError):
-        return "run-failed", without_secrets(str(error))
+            return name, without_secrets(getattr(error, "redacted", str(error)))
     return "run-failed", f"The run met an unexpected {type(error).__name__}; its log has the details."
-
-
-def _without_values(message: str, paths: Sequence[str]) -> str:
-    """Messages quote a cell as text in quotes, as a number, or inside a library's words in brackets."""
-    kept = [rf"(?<=[Cc]olumn ){_QUOTED}", *(re.escape(path.rstrip("/")) for path in paths)]
-    pattern = rf"(?P<kept>{'|'.join(kept)})|{_QUOTED}|\(.*\)|[-+]?\d[\w.,:+-]*(?<![.,:])"
-    return re.sub(pattern, lambda found: found["kept"] or "...", without_secrets(message), flags=re.DOTALL)
 
 
 def send(alerts: Alerts, alert: Alert) -> None:
@@ -85,14 +75,29 @@ def send(alerts: Alerts, alert: Alert) -> None:
             log.error("The alert %s could not be sent to %s (%s)", alert.alert, name, cause)
 
 
+class _NoRedirect(urllib.request.HTTPRedirectHandler):
+    """A redirected POST becomes a GET, which would count as sent."""
+
+    def redirect_request(self, *arguments: Any) -> None:
+        return None
+
+
 def _post(url: str, alert: Alert) -> None:
     if not url.startswith(("https://", "http://")):
         raise ValueError
-    body = json.dumps({**asdict(alert), "text": alert.text}).encode()
-    request = urllib.request.Request(
-        url, body, {"Content-Type": "application/json", "User-Agent": "micefleet"}
-    )
-    urllib.request.urlopen(request, timeout=10).close()
+
+    def post(fields: dict[str, Any]) -> None:
+        headers = {"Content-Type": "application/json", "User-Agent": "micefleet"}
+        request = urllib.request.Request(url, json.dumps(fields).encode(), headers)
+        urllib.request.build_opener(_NoRedirect).open(request, timeout=10).close()
+
+    try:
+        post({**asdict(alert), "text": alert.text})
+    except urllib.error.HTTPError as error:
+        if error.code != 400:
+            raise
+        # Google Chat refuses fields that it does not know.
+        post({"text": alert.text})
 
 
 def _notify(name: str, alert: Alert) -> None:

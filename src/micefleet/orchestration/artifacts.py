@@ -49,7 +49,12 @@ def show_results(night: Night) -> None:
     for name, terms in night.pooled.items():
         _table(night, f"pooled-{slug(name)}", night.job.pool[name].formula, terms)
     if night.gates:
-        _table(night, "checks", "quality gates", [asdict(gate) for gate in night.gates])
+        _table(
+            night,
+            "checks",
+            "quality gates",
+            [{k: v for k, v in asdict(gate).items() if k != "signs"} for gate in night.gates],
+        )
     _table(
         night, "findings", f"{len(night.findings)} findings; see {night.results}/report.html", night.findings
     )

@@ -1,8 +1,10 @@
 """A job as a Prefect flow: a task for each step of the night, and one on Dask for each chain."""
 
 import datetime
+import math
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -17,10 +19,13 @@ from micefleet.cluster import Workers, connect
 from micefleet.cluster.chains import ChainWork
 from micefleet.cluster.dask_internals import connection_of
 from micefleet.cluster.thread_workers import machine_cores
-from micefleet.errors import InputError, QualityError, StoreError
-from micefleet.orchestration import alerts, artifacts, calendar, checks
-from micefleet.orchestration.night import Night, require_runnable
+from micefleet.errors import InputError, QualityError, StoreError, listed
+from micefleet.orchestration import alerts, artifacts, calendar, gates
+from micefleet.orchestration.jobs import require_runnable
+from micefleet.orchestration.ledger import Ledger
+from micefleet.orchestration.night import Night
 from micefleet.orchestration.prefect_internals import cancelled_by_shutdown, submit_task
+from micefleet.orchestration.worker_watch import WorkerWatch
 from micefleet.pipeline.fleet import SubmitChain
 from micefleet.run import Run
 from micefleet.settings import Cluster
@@ -42,7 +47,7 @@ def job_flow(job: Job) -> prefect.Flow[..., None]:
             date: The date to do. By default it follows from the scheduled time.
             overwrite: Withdraw what is there and start again.
         """
-        run_night(Night(job, _date(job, date), overwrite, prefect.get_run_logger().info))
+        run_nights(job, _date(job, date), overwrite)
 
     interrupted: Any = partial(alert_interruption, job)
     return prefect.Flow(
@@ -51,29 +56,87 @@ def job_flow(job: Job) -> prefect.Flow[..., None]:
         flow_run_name=lambda: f"{job.name}-{_date(job, this_run.parameters.get('date'))}",
         persist_result=False,
         retries=0,
+        timeout_seconds=job.deadline_seconds,
         on_crashed=[interrupted],
         on_cancellation=[interrupted],
     )
 
 
-def run_night(night: Night) -> None:
-    job, alert = night.job, partial(_alert, night.job, night.date, this_run.id)
+def run_nights(job: Job, date: datetime.date, overwrite: bool) -> None:
+    """A night, and then those that were withdrawn because they had been filled from its models."""
+    deadline, log = time.monotonic() + job.deadline_seconds, prefect.get_run_logger().info
+    _run_night(night := Night(job, date, overwrite, log), deadline)
+    failures = []
+    for later in night.ledger.awaiting(date):
+        log(f"Redoing {later}, which was filled from the models of {date}")
+        try:
+            _run_night(Night(job, later, True, log), deadline)
+        except Exception as error:
+            failures.append(error)
+            night.ledger.await_fit(later, None)
+    if failures:
+        raise failures[0]
+
+
+def _run_night(night: Night, deadline: float) -> None:
+    job, began = night.job, time.monotonic()
+    alert = partial(_alert, job, night.date, this_run.id)
     retries = {"retries": job.retries.times, "retry_delay_seconds": job.retries.delay_seconds}
+    watch = WorkerWatch(60 * job.alerts.no_workers_minutes, night.log, partial(alert, "no-workers"))
     try:
         if job.wait:
             _task("wait-for-input")(_LocalCall(night.wait_for_input))
-        _task("night", retry_condition_fn=_may_pass, **retries)(_LocalCall(_attempt, night))
-    except Exception as error:
-        alert(*alerts.explain(error, [night.input, night.out.url]))
+        _task("night", retry_condition_fn=_may_pass, **retries)(_LocalCall(_attempt, night, watch))
+    except BaseException as error:
+        # The flow's time limit arrives as a cancellation. Its clock started a moment before this one.
+        if not isinstance(error, Exception) and time.monotonic() > deadline - 1:
+            cause = "the Dask cluster had no workers" if watch.is_waiting else "it was still at work"
+            kind = "deadline-passed"
+            message = f"{night.date} is not published: after {job.deadline_seconds / 60:g} minutes, {cause}."
+        elif isinstance(error, Exception):
+            kind, message = alerts.explain(error)
+        else:
+            raise
+        alert(kind, message + _withdrawn_with(night))
+        _record(job, night.date, False, night, began)
         raise
-    if warnings := checks.breaches(night.gates, "warn"):
+    if night.readings:
+        _record(job, night.date, True, night, began)
+    if warnings := gates.breaches(night.gates, "warn"):
         prefect.get_run_logger().warning("Published with warnings: %s", warnings)
+    if warnings := gates.breaches(night.alerting, "warn"):
         alert("gate-warning", f"{night.date} is published, with warnings: {warnings}; see {night.results}.")
 
 
-def _attempt(night: Night) -> None:
+def _withdrawn_with(night: Night) -> str:
+    with suppress(InputError, StoreError):
+        if dates := night.ledger.awaiting(night.date):
+            return f" The nights that it filled are withdrawn until it is: {listed(map(str, dates))}."
+    return ""
+
+
+def _record(
+    job: Job, date: datetime.date, succeeded: bool, night: Night | None = None, began: float = 0
+) -> None:
+    figures: dict[str, Any] = {}
+    if night:
+        figures = {
+            "seconds": time.monotonic() - began,
+            "gates": {gate.name: gate.passed for gate in night.gates},
+        }
+        figures |= {"rows": night.readings["rows"]} if night.readings else {}
+    # If storage is what failed, the age of the last success shows it.
+    with suppress(InputError, StoreError):
+        Ledger(job.name, str(job.output)).record_run(date, succeeded, **figures)
+
+
+def _attempt(night: Night, watch: WorkerWatch) -> None:
     """Each try connects afresh, since the fault before it may have been a lost scheduler."""
-    with night.alone() as lease, connect(on_dask(night.job.cluster)) as workers:
+    with (
+        night.alone() as lease,
+        connect(on_dask(night.job.cluster), worker_wait_seconds=math.inf) as workers,
+        watch.over(workers.client),
+    ):
         _task("impute")(_LocalCall(_impute, night, workers))
         if night.is_current():
             night.log(f"{night.out} is already published")
@@ -82,9 +145,10 @@ def _attempt(night: Night) -> None:
         _task("pool")(_LocalCall(night.pool, run))
         _task("report")(_LocalCall(night.report, fitted))
         try:
-            _task("check")(_LocalCall(night.judge, run, fitted))
+            _task("check")(_LocalCall(night.judge, workers, fitted))
         finally:
             artifacts.show_results(night)
+        lease.check()
         if night.job.exports:
             _task("export")(_LocalCall(night.export, run))
         lease.check()
@@ -126,7 +190,12 @@ class _LocalCall(partial[Any]):
 
 
 def _call(work: Callable[[], Any]) -> Any:
-    return work()
+    try:
+        return work()
+    except InputError as error:
+        # Prefect keeps what it is told, so the cells stay out.
+        hint = " `micefleet check JOB.yaml --date D` shows the value." * (error.redacted != str(error))
+        raise type(error)(error.redacted + hint) from None
 
 
 def _task(name: str, **options: Any) -> prefect.Task[..., Any]:
@@ -164,6 +233,7 @@ def alert_interruption(job: Job, flow: Any, flow_run: Any, state: Any) -> None:
     else:
         kind, message = "run-cancelled", f"The run was cancelled; run {date} again to resume."
     _alert(job, date, flow_run.id, kind, message)
+    _record(job, date, False)
 
 
 def _alert(job: Job, date: datetime.date, run_id: Any, kind: str, message: str) -> None:

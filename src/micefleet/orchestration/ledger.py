@@ -12,6 +12,7 @@ from micefleet.settings.job import DATE_FIELD
 from micefleet.store.lease import Lease, LeaseBusy, hold
 
 Entry = dict[str, Any]
+_LONGEST_REFIT = 366
 
 
 def put_json(folder: Location, key: str, content: Any) -> None:
@@ -46,13 +47,19 @@ def turn(folder: Location, on_wait: Callable[[], None] = lambda: None) -> Iterat
 class Ledger:
     """Kept beside the dated folders, under names that Hive, Spark and Arrow skip.
 
-    An output without a date has no nights, so its ledger holds nothing.
+    An output without a date has no nights, so its ledger holds only how the last run ended.
     """
 
     def __init__(self, name: str, output: str) -> None:
         field = DATE_FIELD.search(output)
         self._root = Location.parse(output[: field.start()].rpartition("/")[0] + "/") if field else None
         self._history, self._pointer = f"_history/{name}", f"_latest/{name}.json"
+        self._awaiting, self._last_run = f"_withdrawn/{name}", f"_runs/{name}.json"
+        self._home = self._root or Location.parse(output)
+
+    @property
+    def root(self) -> Location | None:
+        return self._root
 
     def latest(self) -> Entry | None:
         return find_json(self._root, self._pointer) if self._root else None
@@ -76,6 +83,36 @@ class Ledger:
                 self._root.delete([self._pointer])
             elif newest != self.latest():
                 put_json(self._root, self._pointer, newest)
+
+    def filled_from(self, fit: str, date: datetime.date) -> list[Entry]:
+        """The later nights that were filled from the models at `fit`, the fit of `date`."""
+        later = [key for key in self._keys() if key > self._key(date)][:_LONGEST_REFIT]
+        entries = (find_json(self._home, key) for key in later)
+        return [entry for entry in entries if entry and entry["models"] == fit]
+
+    def await_fit(self, date: datetime.date, fit: datetime.date | None) -> None:
+        """Note that a night is to be redone once that of `fit` is published, or with None that it is not."""
+        key = f"{self._awaiting}/{date}.json"
+        if fit:
+            put_json(self._home, key, {"date": str(date), "fit": str(fit)})
+        elif self._root:
+            self._root.delete([key])
+
+    def awaiting(self, fit: datetime.date) -> list[datetime.date]:
+        notes = [find_json(self._home, each.key) for each in self._home.entries(self._awaiting)]
+        return [
+            datetime.date.fromisoformat(each["date"]) for each in notes if each and each["fit"] == str(fit)
+        ]
+
+    def last_run(self) -> Entry:
+        return find_json(self._home, self._last_run) or {}
+
+    def record_run(self, date: datetime.date, succeeded: bool, **figures: Any) -> None:
+        """How the latest run ended, for the metrics."""
+        now, before = time.time(), self.last_run()
+        success = now if succeeded else before.get("last_success")
+        outcome = {"date": str(date), "finished": now, "succeeded": succeeded, "last_success": success}
+        put_json(self._home, self._last_run, outcome | figures)
 
     def _key(self, date: datetime.date) -> str:
         return f"{self._history}/{date}.json"

@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -14,36 +15,31 @@ import xxhash
 
 from micefleet import pipeline
 from micefleet.cluster import Workers
-from micefleet.errors import InputError, QualityError, StoreError
+from micefleet.errors import DamageError, InputError, QualityError, StoreError
 from micefleet.locations import Location
-from micefleet.orchestration import checks
-from micefleet.orchestration.ledger import Entry, Ledger, find_json, put_json, turn
+from micefleet.orchestration import gates, readings
+from micefleet.orchestration.contract import ContractBroken, check_input
+from micefleet.orchestration.jobs import require_runnable
+from micefleet.orchestration.ledger import Entry, put_json, turn
+from micefleet.orchestration.partitions import EXPORTING, Partition, unmark
 from micefleet.pipeline.fleet import SubmitChain
+from micefleet.pooling.rubin import PoolingWarning
 from micefleet.records import to_records
 from micefleet.run import Run
 from micefleet.run.stored_run import StoredRun
 from micefleet.schema import Schema
 from micefleet.settings.job import Job, for_date
-from micefleet.store.layout import MANIFEST, RunSpec, find_manifest
+from micefleet.store.layout import MANIFEST, RunSpec
 from micefleet.store.lease import Lease
+from micefleet.tables.exports import is_table_format
 from micefleet.tasks import Progress
-from micefleet.version import __version__
 
-SUCCESS = "_SUCCESS"
+#: These are part of every night's digest. Any other setting of a gate or an export is, only if it is given.
+_ALWAYS_DIGESTED = {"convergence", "findings", "missing_information", "missing_rate_jump", "to", "format"}
 
 
 class InputLate(StoreError):
     pass
-
-
-def require_runnable(job: Job) -> None:
-    for key in ("input", "output"):
-        if getattr(job, key) is None:
-            raise InputError(f"Job {job.name!r} has no {key}; add `{key}: PATH` to its file.")
-    for target in (job.input, job.output, *(export.to for export in job.exports)):
-        Location.parse(str(target))
-    if job.pool and job.m < 2:
-        raise InputError(f"Job {job.name!r} pools analyses, which needs at least 2 imputations; raise m.")
 
 
 def marker_path(table: str, marker: str) -> str:
@@ -62,27 +58,31 @@ def _read_otherwise(night: Entry) -> list[str]:
     return []
 
 
-def _rates(night: Entry) -> dict[str, float]:
+def _comparable(night: Entry) -> Entry:
     unlike = _read_otherwise(night)
-    return {name: rate for name, rate in night["missing_rates"].items() if name not in unlike}
+    return night | {
+        "missing_rates": {n: rate for n, rate in night["missing_rates"].items() if n not in unlike}
+    }
 
 
 class Night:
     def __init__(self, job: Job, date: datetime.date, overwrite: bool, log: Callable[[str], None]) -> None:
         require_runnable(job)
         self.job, self.date, self.overwrite, self.log = job, date, overwrite, log
-        self.input = for_date(str(job.input), date)
-        self.out = Location.parse(for_date(str(job.output), date))
+        self.input, self.partition = for_date(str(job.input), date), Partition(job, date)
+        self.out, self.ledger = self.partition.out, self.partition.ledger
         self.results = self.out / "results"
         #: The store whose chains stand behind this night's values: its own, or an earlier night's.
         self.fitted = self.out
-        self.ledger = Ledger(job.name, str(job.output))
         self.pooled: dict[str, list[dict[str, Any]]] = {}
         self.findings: list[dict[str, Any]] = []
-        self.gates: list[checks.Gate] = []
+        self.readings: Entry = {}
+        self.gates: list[gates.Gate] = []
+        #: Those of the gates whose breach would be news.
+        self.alerting: list[gates.Gate] = []
 
     def wait_for_input(self) -> None:
-        if (wait := self.job.wait) is None or (not self.overwrite and self._published()):
+        if (wait := self.job.wait) is None or (not self.overwrite and self.partition.entry()):
             return
         path = marker_path(self.input, for_date(wait.marker, self.date))
         folder, _, name = path.rpartition("/")
@@ -117,41 +117,55 @@ class Night:
                     Path(self.out.url).rmdir()
 
     def impute(self, workers: Workers, progress: Progress, submit_chain: SubmitChain | None = None) -> None:
+        begun, published = RunSpec.find(self.out), self.partition.entry()
+
         def check(schema: Schema) -> None:
-            checks.check_contract(self.job.contract, schema)
-            checks.check_levels(self.job, schema)
-            if self.overwrite:
-                self._withdraw()
+            check_input(self.job, schema)
+            # A store that someone deleted may have left exports, and nights that it filled.
+            if self.overwrite or not begun:
+                self.partition.withdraw()
 
         def advanced(stage: str, done: int, total: int) -> None:
             # The old run is gone by now, so a further try resumes the new one.
             self.overwrite &= stage != "Imputing"
             progress(stage, done, total)
 
-        overwrite = self.overwrite or self._left_half_filled()
-        options: dict[str, Any] = {"overwrite": overwrite, "progress": advanced, "check": check}
-        self.fitted = self._fitted_run()
-        if self.fitted == self.out:
-            pipeline.impute(
-                self.input, self.out, self.job.imputation(), workers, submit_chain=submit_chain, **options
-            )
-        else:
-            self.log(f"Filling from the models of {self.fitted}")
+        options: dict[str, Any] = {"progress": advanced, "check": check}
+        # Filling is quick, and its models may have been replaced since.
+        self.overwrite |= bool(begun and begun.models and not published)
+        self.fitted = Location.parse(published["models"]) if published else self.out
+        if self.overwrite or not begun:
+            self.fitted = self._latest_fit()
+        if self.fitted == self.out or not self._fill(workers, options):
+            self.fitted, settings = self.out, self.job.imputation(self.date)
+            options |= {"overwrite": self.overwrite, "submit_chain": submit_chain}
+            pipeline.impute(self.input, self.out, settings, workers, **options)
+
+    def _fill(self, workers: Workers, options: dict[str, Any]) -> bool:
+        """Whether the models of an earlier night have served. If not, the night needs a fit of its own."""
+        self.log(f"Filling from the models of {self.fitted}")
+        kept = not self.overwrite and self.partition.entry()
+        try:
             models = pipeline.models_of(StoredRun(self.fitted, workers.client), workers)
-            pipeline.apply(self.input, models, self.out, workers, **options)
+        except (InputError, DamageError):
+            if kept and self.is_current():
+                return True
+            cause = f"The fit at {self.fitted} is gone or damaged."
+        else:
+            try:
+                options = options | {"overwrite": self.overwrite, "read": self.job.imputation(self.date).read}
+                pipeline.apply(self.input, models, self.out, workers, strict=not kept, **options)
+                return True
+            except InputError as error:
+                if kept or isinstance(error, ContractBroken):
+                    raise
+                cause = error.redacted
+        self.log(f"{cause} So this night is fitted afresh.")
+        self.overwrite = True
+        return False
 
-    def _left_half_filled(self) -> bool:
-        """Whether another release had begun to fill this night from earlier models. That is done again."""
-        begun = RunSpec.find(self.out)
-        return bool(begun and begun.models and begun.release != __version__ and not find_manifest(self.out))
-
-    def _fitted_run(self) -> Location:
-        """Where this night's models are. A night that has begun keeps to its choice."""
-        if not self.overwrite and (begun := RunSpec.find(self.out)):
-            if not begun.models:
-                return self.out
-            if manifest := find_manifest(self.out):
-                return Location.parse(manifest["applied"]["run"])
+    def _latest_fit(self) -> Location:
+        """The night whose models may serve, or else this one."""
         for night in self.ledger.before(self.date, self.job.refit_days - 1):
             age = (self.date - datetime.date.fromisoformat(night["date"])).days
             if night["models"] == night["output"] and age < self.job.refit_days:
@@ -161,81 +175,103 @@ class Night:
 
     def is_current(self) -> bool:
         """Whether this very store is published, under these analyses, gates and exports."""
-        entry = self._published()
+        entry = self.partition.entry()
         if current := bool(entry and entry.get("digest") == self._digest()):
             # A run may have died between the marker and the pointer.
             self.ledger.record(self.date, entry)
         return current
 
     def pool(self, run: Run) -> None:
-        self.pooled = {
-            name: to_records(run.pool(**each.model_dump())) for name, each in self.job.pool.items()
-        }
+        for name, analysis in self.job.pool.items():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", PoolingWarning)
+                terms = to_records(run.pool(**analysis.model_dump()))
+            if said := " ".join(str(each.message) for each in caught if each.category is PoolingWarning):
+                self.log(f"Analysis {name!r}: {said}")
+            self.pooled[name] = [term | {"warning": said} for term in terms] if said else terms
         put_json(self.results, "pooled.json", self.pooled)
 
     def report(self, fitted: Run) -> None:
-        self.results.put("report.html", fitted.report().encode())
+        remarks = [
+            f"Analysis {n!r}: {terms[0]['warning']}"
+            for n, terms in self.pooled.items()
+            if "warning" in terms[0]
+        ]
+        if self.fitted != self.out:
+            remarks.append(f"This report is of the fit at {self.fitted}, whose models filled {self.date}.")
+        self.results.put("report.html", fitted.report(remarks=remarks).encode())
 
-    def judge(self, run: Run, fitted: Run) -> None:
-        diagnostics, rates = fitted.diagnostics(), checks.missing_rates(run.schema)
-        earlier = self.ledger.before(self.date, self.job.checks.missing_rate_jump.nights)
-        self.gates = checks.judge(self.job, diagnostics, self.pooled, rates, list(map(_rates, earlier)))
+    def judge(self, workers: Workers, fitted: Run) -> None:
+        checks, run, diagnostics = self.job.checks, StoredRun(self.out, workers.client), fitted.diagnostics()
+        schema, key = run.spec.schema, checks.unique_key
+        self.readings = {
+            "models": self.fitted.url,
+            "rows": schema.rows,
+            "missing_rates": readings.missing_rates(schema),
+            "unfilled": [
+                column.name
+                for column in schema.columns
+                if column.missing and column.reason and column.notes[0].code in ("unobserved", "untrained")
+            ],
+            "distributions": readings.distributions(run),
+            "repeats": readings.repeats(run, key.columns, workers.map)
+            if key.action != "off"
+            else {"share": 0},
+        }
+        nights = max(gate.nights for gate in (checks.missing_rate_jump, checks.row_jump, checks.drift))
+        earlier = list(map(_comparable, self.ledger.before(self.date, nights)))
+        self.gates = gates.judge(self.job, diagnostics, self.pooled, self.readings, earlier)
+        self.alerting = gates.news(self.gates, earlier[0] if earlier else {})
         self.findings = [
             {"column": f.column, "code": f.code, "message": f.message} for f in diagnostics.findings
         ]
-        evidence = {"gates": list(map(asdict, self.gates)), "findings": self.findings, "missing_rates": rates}
-        put_json(self.results, "checks.json", evidence)
-        if failed := checks.breaches(self.gates, "fail"):
-            self._withdraw()
+        evidence = {"gates": list(map(asdict, self.gates)), "findings": self.findings}
+        put_json(self.results, "checks.json", evidence | {"missing_rates": self.readings["missing_rates"]})
+        if failed := gates.breaches(self.gates, "fail"):
+            self.partition.withdraw()
             raise QualityError(f"{self.date} is not published, since it failed {failed}; see {self.results}.")
 
     def export(self, run: Run) -> None:
-        for export, folder in zip(self.job.exports, self._exports(), strict=True):
-            self._unmark(folder)
-            run.export(folder.url, format=export.format, overwrite=True)
+        """Tables go last, since their commits are seen at once."""
+        exports = list(zip(self.job.exports, self.partition.exports, strict=True))
+        for export, (folder, format) in sorted(exports, key=lambda each: is_table_format(each[0].format)):
+            if is_table_format(format):
+                self.out.put(EXPORTING, b"")
+            else:
+                unmark(folder)
+            run.export(folder.url, format, overwrite=True, layout=export.layout, key=export.key)
 
     def publish(self, run: Run) -> None:
         entry = {
             "job": self.job.name,
             "date": self.date.isoformat(),
             "output": self.out.url,
-            "models": self.fitted.url,
-            "exports": [folder.url for folder in self._exports()],
-            "rows": run.schema.rows,
+            "exports": [folder.url for folder, _ in self.partition.exports],
+            "formats": [format for _, format in self.partition.exports],
             "m": run.m,
-            "missing_rates": checks.missing_rates(run.schema),
             "settings": self._settings(),
             "digest": self._digest(),
+            "signs": gates.lasting_signs(self.gates),
         }
-        for folder in (*self._exports(), self.out):
-            put_json(folder, SUCCESS, entry)
-        self.ledger.record(self.date, entry)
+        self.partition.publish(entry | self.readings)
         self.log(f"Published {self.out}")
-
-    def _exports(self) -> list[Location]:
-        return [Location.parse(for_date(export.to, self.date)) for export in self.job.exports]
-
-    def _published(self) -> Entry | None:
-        return find_json(self.out, SUCCESS)
-
-    def _withdraw(self) -> None:
-        if self._published():
-            self.ledger.record(self.date, None)
-        for folder in (*self._exports(), self.out):
-            self._unmark(folder)
-
-    def _unmark(self, folder: Location) -> None:
-        if "digest" in (find_json(folder, SUCCESS) or {}):
-            folder.delete([SUCCESS])
 
     def _settings(self) -> str:
         fitting = json.dumps([self.job.defining(), self.job.m, self.job.sweeps], sort_keys=True)
         return xxhash.xxh3_128_hexdigest(fitting.encode())
 
     def _digest(self) -> str:
-        publishing = self.job.model_dump(mode="json", include={"name", "pool", "checks", "exports"})
-        # A setting that is not given must not make a night that an earlier release published look stale.
-        publishing["pool"] = {
-            name: each.model_dump(mode="json", exclude_none=True) for name, each in self.job.pool.items()
+        """A setting that is not given must not make a night that an earlier release published look stale."""
+
+        def given(settings: Any) -> dict[str, Any]:
+            return settings.model_dump(mode="json", include=_ALWAYS_DIGESTED | settings.model_fields_set)
+
+        publishing = {
+            "name": self.job.name,
+            "pool": {
+                name: each.model_dump(mode="json", exclude_none=True) for name, each in self.job.pool.items()
+            },
+            "checks": given(self.job.checks),
+            "exports": list(map(given, self.job.exports)),
         }
         return xxhash.xxh3_128_hexdigest(bytes(self.out.get(MANIFEST)) + json.dumps(publishing).encode())

@@ -282,15 +282,19 @@ class Run:
         """
         return self._diagnostics
 
-    def report(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained HTML page with no individual rows. It is also written to `path`, if given."""
+    def report(self, path: str | os.PathLike[str] | None = None, *, remarks: Sequence[str] = ()) -> str:
+        """One self-contained HTML page with no individual rows, and any `remarks` among its notes.
+
+        It is also written to `path`, if given.
+        """
         from micefleet.report import render_report
 
         if path is not None:
             if (given := os.fspath(path)).endswith("/") or os.path.isdir(given):  # noqa: PTH112
                 raise InputError(f"{given} is a folder; give the report a file name, such as report.html.")
             folder, _, name = Location.parse(given).url.rpartition("/")
-        page = render_report(self._evidence, self._diagnostics, self._stored.manifest, self.summary())
+        summary = "\n".join([self.summary(), *remarks])
+        page = render_report(self._evidence, self._diagnostics, self._stored.manifest, summary)
         if path is not None:
             Location(folder or "/").put(name, page.encode())
         return page

@@ -45,6 +45,15 @@ def grouped_identities(keys: Sequence[np.ndarray], columns: Iterable[np.ndarray]
     return hashes
 
 
+def row_hashes(rows: int, columns: Iterable[np.ndarray], carried: Iterable[pa.ChunkedArray]) -> np.ndarray:
+    """Of each row's working values and carried cells. Nested cells do not count."""
+    hashes = np.zeros(rows, np.uint64)
+    for cells in carried:
+        if (texts := id_texts(cells)) is not None and texts.null_count < rows:
+            _mix(_hashes(texts, _text_words) * ~_nulls(texts) + _NO_ID * _nulls(texts), hashes)
+    return _with_values(hashes, columns)
+
+
 def _with_values(hashes: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
     for values in columns:
         # Every NaN, and both zeros, must have the same bits.

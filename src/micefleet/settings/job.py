@@ -150,6 +150,33 @@ class MissingRateJump(_Gate):
     """How many of the latest published nights to compare with."""
 
 
+class UniqueKey(_Gate):
+    """Rows that repeat."""
+
+    action: Action = "fail"
+    """Whether a breach stops publication, only alerts, or is ignored."""
+    columns: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """The columns that no two rows may share. With none, whole rows may repeat only as they did before."""
+
+
+class RowJump(_Gate):
+    """The number of rows, against earlier nights."""
+
+    max: Annotated[float, Field(ge=0)] = 0.5
+    """How far it may lie outside its range over those nights. 0.5 is a factor of 1.5, up or down."""
+    nights: Annotated[int, Field(ge=1, le=366)] = 7
+    """How many of the latest published nights to compare with."""
+
+
+class Drift(_Gate):
+    """Each column's observed values, against earlier nights."""
+
+    max: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """The greatest share of the values that may have moved, beyond chance, from the most similar night."""
+    nights: Annotated[int, Field(ge=1, le=366)] = 7
+    """How many of the latest published nights to compare with."""
+
+
 class Checks(StrictModel):
     """Quality gates between a finished run and its publication."""
 
@@ -159,15 +186,26 @@ class Checks(StrictModel):
     """What to do if the diagnostics find warning signs."""
     missing_information: MissingInformation = Field(default_factory=MissingInformation)
     missing_rate_jump: MissingRateJump = Field(default_factory=MissingRateJump)
+    unfilled: Action = "fail"
+    """What to do if a column keeps its gaps because it has no observed value."""
+    analysis: Action = "warn"
+    """What to do if pooling warns of an analysis, as of a term that imputation ignored."""
+    unique_key: UniqueKey = Field(default_factory=UniqueKey)
+    row_jump: RowJump = Field(default_factory=RowJump)
+    drift: Drift = Field(default_factory=Drift)
 
 
 class Export(StrictModel):
     """A copy of the completed tables, partitioned by imputation."""
 
     to: Template
-    """The folder to write."""
-    format: Literal["parquet", "csv"] = "parquet"
-    """The kind of file."""
+    """The folder to write, or a table's partition such as TABLE/date={date}/."""
+    format: Literal["parquet", "csv", "delta", "iceberg"] = "parquet"
+    """The kind of file or table."""
+    layout: Literal["tables", "flags", "cells", "mice"] = "tables"
+    """The completed tables, those with flags, the imputed cells alone, or the long form of R's mice."""
+    key: Annotated[tuple[Name, ...], BeforeValidator(as_list)] | None = None
+    """For flags and cells, the columns that identify a row. By default its number is added."""
 
 
 class Alerts(StrictModel):
@@ -177,6 +215,8 @@ class Alerts(StrictModel):
     """The environment variable that holds a webhook's URL. The URL is a secret, so it stays out of here."""
     blocks: tuple[Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")], ...] = ()
     """Prefect notification blocks, each as TYPE/NAME, such as slack-webhook/on-call."""
+    no_workers_minutes: Annotated[float, Field(gt=0)] = 10
+    """How long a night may wait for Dask workers before it alerts. It goes on waiting until its deadline."""
 
     @field_validator("webhook_env")
     @classmethod
@@ -206,6 +246,10 @@ class Job(Settings):
     """The folder for the run's store and results. {date} stands for the run's date."""
     schedule: Schedule | None = None
     wait: Wait | None = None
+    deadline_minutes: Annotated[float, Field(gt=0, le=30 * 24 * 60)] | None = None
+    """How long a run may take in all. By default twelve hours more than it may wait for its input."""
+    keep_days: Annotated[int, Field(ge=1)] | None = None
+    """The retention period that `micefleet prune` applies."""
     contract: Contract = Field(default_factory=Contract)
     refit_days: Annotated[int, Field(ge=1, le=366)] = 1
     """Fit afresh when the latest fit is this many days old. Nights between are filled from its models."""
@@ -237,7 +281,11 @@ class Job(Settings):
                 raise ValueError(f"{target} is written twice; give the output and each export its own folder")
         return self
 
-    def imputation(self) -> Settings:
+    @property
+    def deadline_seconds(self) -> float:
+        return 60 * (self.deadline_minutes or 12 * 60 + (self.wait.timeout_minutes if self.wait else 0))
+
+    def imputation(self, date: datetime.date | None = None) -> Settings:
         """The settings that the plain API takes."""
         return Settings.model_construct(**{name: getattr(self, name) for name in Settings.model_fields})
 

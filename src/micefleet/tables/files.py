@@ -19,7 +19,7 @@ from urllib.parse import unquote
 import obstore
 import pyarrow as pa
 
-from micefleet.errors import InputError
+from micefleet.errors import InputError, private
 from micefleet.locations import Entry, Location
 from micefleet.tables.lake.addresses import children, enclosing_table
 
@@ -130,7 +130,7 @@ class File:
             if isinstance(error, InputError):
                 raise
             cause = str(error).partition("\n")[0][:200].rstrip(".")
-            raise InputError(f"Cannot read {self} as {format_name} ({cause}); {remedy}.") from None
+            raise InputError(f"Cannot read {self} as {format_name} ({private(cause)}); {remedy}.") from None
         if self.folder.is_local:
             # After the read, so that a file that is written over in place is noticed too.
             self._require_same(_entry(self.folder, self.key))

@@ -1,4 +1,5 @@
-import pandas as pd
+import pickle
+
 import pytest
 
 import micefleet
@@ -6,7 +7,7 @@ from micefleet.demo import clinic_table
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.orchestration import alerts
 from micefleet.orchestration.alerts import Alert, explain, send
-from micefleet.orchestration.checks import ContractBroken
+from micefleet.orchestration.contract import ContractBroken
 from micefleet.orchestration.night import InputLate
 from micefleet.settings.job import Alerts
 from tests.services import webhook_receiver
@@ -49,14 +50,40 @@ def test_a_refused_cell_stays_out_of_the_alert(value):
     assert "declared levels" in message
 
 
-def test_numbers_stay_out_of_the_alert_and_paths_stay_in():
+@pytest.mark.parametrize(
+    ("content", "columns", "said"),
+    [
+        (
+            "x1,b\n1,1\n2,2\n98765,3\n,4",
+            {"x1": {"levels": [1, 2]}},
+            "Column 'x1' has [value withheld] in row 3",
+        ),
+        (
+            "a,b\n" + "1,2\n" * 300 + "1,98765,3",
+            {},
+            "has 2 columns but 3 cells in the line [value withheld];",
+        ),
+        ("a,b\n" + "".join(f"{n}.5,2\n" for n in range(30)) + "r98765,2", {}, "row 31 has [value withheld];"),
+        (
+            "a,b\nx98765,1\ny,2\nz,3\n,4",
+            {"a": {"kind": "binary"}},
+            "Column 'a' has 3 levels ([value withheld])",
+        ),
+        (
+            "a,b\nx98765,1\ny,2\ny,\n",
+            {"a": {"kind": "nominal"}, "b": {"only_where": "a == 'x98764'"}},
+            "no level",
+        ),
+    ],
+)
+def test_only_the_cells_are_withheld(tmp_path, content, columns, said):
+    (path := tmp_path / "night.csv").write_text(content)
     with pytest.raises(InputError, match="98765") as refusal:
-        micefleet.impute(pd.DataFrame({"x1": [1, 2, 98765, None]}), columns={"x1": {"levels": [1, 2]}})
-    assert "98765" not in explain(refusal.value)[1]
-    error = InputError("Cannot read s3://lake/date=2027-01-01/a.csv (line: Jane,Roe (x)); repair it.")
-    assert explain(error, ["s3://lake/date=2027-01-01/"])[1].startswith(
-        "Cannot read s3://lake/date=2027-01-01/a.csv ...; repair it."
-    )
+        micefleet.impute(path, columns=columns)
+    travelled = pickle.loads(pickle.dumps(refusal.value))
+    assert (str(travelled), travelled.redacted) == (str(refusal.value), refusal.value.redacted)
+    assert "98765" not in explain(travelled)[1] + repr(travelled)
+    assert said in explain(travelled)[1]
 
 
 def test_an_unexpected_error_gives_only_its_type():
@@ -81,3 +108,17 @@ def test_a_broken_webhook_is_logged_without_its_url(monkeypatch, caplog):
         send(Alerts(webhook_env="HOOK"), ALERT)
     assert "could not be sent to the webhook in HOOK (HTTPError 403)" in caplog.text
     assert "dummy-token" not in caplog.text
+
+
+def test_a_redirect_does_not_count_as_sent(monkeypatch, caplog):
+    with webhook_receiver([302] * 3) as hook:
+        monkeypatch.setenv("HOOK", hook.url)
+        send(Alerts(webhook_env="HOOK"), ALERT)
+    assert "could not be sent to the webhook in HOOK (HTTPError 302)" in caplog.text
+
+
+def test_a_chat_that_refuses_unknown_fields_gets_the_text_alone(monkeypatch):
+    with webhook_receiver([400]) as hook:
+        monkeypatch.setenv("HOOK", hook.url)
+        send(Alerts(webhook_env="HOOK"), ALERT)
+    assert hook.received[1:] == [{"text": ALERT.text}]

@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from micefleet.demo import clinic_table
-from micefleet.orchestration.checks import ContractBroken, breaches, check_contract, column_types, judge
+from micefleet.orchestration.contract import ContractBroken, check_contract, column_types
+from micefleet.orchestration.gates import breaches, judge
 from micefleet.settings import Settings
 from micefleet.settings.job import Checks, Contract, Job
 from micefleet.tables import open_source, profile
@@ -14,6 +15,11 @@ TYPES = dict.fromkeys(["patient", "clinic", "smoker", "pain"], "text") | dict.fr
     ["age", "bmi", "sbp"], "number"
 )
 CLEAN = SimpleNamespace(converged=True, findings=[])
+
+
+def night(rates, rows=100):
+    plain = {"models": "fit", "unfilled": [], "distributions": {}, "repeats": {"share": 0}}
+    return plain | {"missing_rates": rates, "rows": rows}
 
 
 def schema_of(table):
@@ -74,19 +80,26 @@ def test_each_gate_fails_warns_or_is_off():
         SimpleNamespace(converged=False, findings=[finding] * 2),
         {"main": [{"fmi": 0.1}, {"fmi": 0.8}]},
     )
-    gates = judge(Job(), *evidence, {"bmi": 0.5}, [{"bmi": 0.1}])
+    gates = judge(Job(), *evidence, night({"bmi": 0.5}), [night({"bmi": 0.1})])
     assert breaches(gates, "fail") == "convergence (the chains are not shown to have converged)"
-    assert breaches(judge(Job(sweeps=5), *evidence, {}, []), "fail") == ""
+    assert breaches(judge(Job(sweeps=5), *evidence, night({}), []), "fail") == ""
     assert breaches(gates, "warn") == (
         "findings (sparse_levels in 'pain'); missing_information (0.80 in 'main', above 0.7); "
         "missing_rate_jump ('bmi' is 50.0% missing against 10.0% to 10.0% before)"
     )
-    assert judge(Job(checks=dict.fromkeys(Checks.model_fields, "off")), *evidence, {}, []) == []
+    assert judge(Job(checks=dict.fromkeys(Checks.model_fields, "off")), *evidence, night({}), []) == []
 
 
 @pytest.mark.parametrize(
     ("rate", "passed"), [(0.09, False), (0.1, True), (0.25, True), (0.4, True), (0.41, False)]
 )
 def test_a_jump_is_measured_from_the_range_of_earlier_nights(rate, passed):
-    gates = judge(Job(), CLEAN, {}, {"bmi": rate, "new": 0.9}, [{"bmi": 0.2}, {"bmi": 0.3}, {}])
-    assert [gate.passed for gate in gates] == [True, True, True, passed]
+    earlier = [{"bmi": 0.2}, {"bmi": 0.3}, {}, {"bmi": 1.0}]
+    gates = judge(Job(), CLEAN, {}, night({"bmi": rate, "new": 0.9}), list(map(night, earlier)))
+    assert [gate.name for gate in gates if not gate.passed] == ["missing_rate_jump"] * (not passed)
+
+
+@pytest.mark.parametrize(("rows", "passed"), [(66, False), (67, True), (300, True), (301, False)])
+def test_a_jump_in_rows(rows, passed):
+    gates = judge(Job(), CLEAN, {}, night({}, rows), [night({}, 100), night({}, 200)])
+    assert [gate.name for gate in gates if not gate.passed] == ["row_jump"] * (not passed)

@@ -2,40 +2,15 @@
 
 import json
 import threading
-from datetime import date
 
 import pandas as pd
 import pytest
 
 import micefleet
-from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.demo import clinic_table
 from micefleet.errors import InputError, QualityError
-from micefleet.orchestration.night import InputLate, Night, marker_path
-from micefleet.run import Run
-from micefleet.settings.job import load_job
-from tests.nights import ROWS, deliver, files, gappy_table, latest, write_job
-
-
-def night_of(folder, day, overwrite=False, **overrides):
-    return Night(load_job(write_job(folder, **overrides)), date(2027, 1, day), overwrite, print)
-
-
-def do(folder, day, overwrite=False, **overrides):
-    night = night_of(folder, day, overwrite, **overrides)
-    with night.alone():
-        night.impute(ThreadWorkers(), lambda *_: None)
-        if not night.is_current():
-            run = Run(night.out)
-            night.pool(run)
-            night.judge(run, Run(night.fitted))
-            night.export(run)
-            night.publish(run)
-    return night
-
-
-def markers(folder, day):
-    return sorted(path.parts[-3] for path in folder.glob(f"[oe]*/date=2027-01-0{day}/_SUCCESS"))
+from micefleet.orchestration.night import InputLate, marker_path
+from tests.nights import ROWS, deliver, do, files, gappy_table, latest, markers, night_of
 
 
 @pytest.mark.parametrize(
@@ -93,7 +68,7 @@ def test_a_failed_gate_keeps_evidence_and_a_corrected_night_needs_overwrite(tmp_
     with pytest.raises(QualityError, match=r"missing_rate_jump.*'bmi'"):
         do(tmp_path, 2)
     evidence = json.loads((tmp_path / "out/date=2027-01-02/results/checks.json").read_text())
-    assert [gate["passed"] for gate in evidence["gates"]] == [False]
+    assert [gate["name"] for gate in evidence["gates"] if not gate["passed"]] == ["missing_rate_jump"]
     assert (markers(tmp_path, 2), latest(tmp_path)) == ([], "2027-01-01")
     assert not (tmp_path / "exported/date=2027-01-02").exists()
 

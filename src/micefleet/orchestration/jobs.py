@@ -1,0 +1,67 @@
+"""Whether job files can be run, as far as can be told without their input."""
+
+import datetime
+from collections.abc import Iterator, Sequence
+
+from micefleet.errors import InputError, suggestion
+from micefleet.grammar import parse_formula
+from micefleet.locations import Location
+from micefleet.methods import method_named
+from micefleet.settings.job import Job, for_date, load_job
+from micefleet.tables.exports import destination_of
+
+
+def require_runnable(job: Job) -> None:
+    for key in ("input", "output"):
+        if getattr(job, key) is None:
+            raise InputError(f"Job {job.name!r} has no {key}; add `{key}: PATH` to its file.")
+    Location.parse(str(job.input))
+    Location.parse(str(job.output))
+    for export in job.exports:
+        destination_of(for_date(export.to, datetime.date.today()), export.format)
+    if job.pool and job.m < 2:
+        raise InputError(f"Job {job.name!r} pools analyses, which needs at least 2 imputations; raise m.")
+    for method in (*job.methods.values(), *(given.method for given in job.columns.values() if given.method)):
+        method_named(method)
+
+
+def require_known_columns(job: Job) -> None:
+    """Against the contract, if that lists every column."""
+    known = job.contract.columns.keys() - job.dropped
+    for key, name in _columns_named(job):
+        if name in job.dropped:
+            raise InputError(f"Column {name!r} has the kind drop, but {key} uses it; change one of the two.")
+        if known and not job.contract.allow_new_columns and name not in known:
+            raise InputError(
+                f"The contract has no column {name!r}, which {key} uses; {suggestion(name, sorted(known))}"
+            )
+
+
+def _columns_named(job: Job) -> Iterator[tuple[str, str]]:
+    yield from (("columns", name) for name in job.columns if name not in job.dropped)
+    yield from (("groups", name) for name in job.groups or ())
+    yield from (("time", name) for name in filter(None, [job.time]))
+    yield from (("checks.unique_key", name) for name in job.checks.unique_key.columns)
+    for key, analysis in job.pool.items():
+        formula = parse_formula(analysis.formula)
+        factors = (formula.response, *(each for product in formula.predictor.expand([]) for each in product))
+        yield from ((f"pool.{key}", name) for factor in factors for name in factor.node.columns)
+
+
+def load_jobs(paths: Sequence[str]) -> dict[str, Job | InputError]:
+    """By path, each job or else its fault. Of two that clash, the later is at fault."""
+    loaded: dict[str, Job | InputError] = {}
+    for path in paths:
+        try:
+            require_runnable(job := load_job(path))
+            for other in loaded.values():
+                if isinstance(other, Job) and (job.name == other.name or job.output == other.output):
+                    shared = (
+                        f"the name {job.name!r}" if job.name == other.name else f"the output {job.output}"
+                    )
+                    raise InputError(f"Two jobs have {shared}; give each its own.")
+        except InputError as error:
+            loaded[path + " (again)" * (path in loaded)] = error
+        else:
+            loaded[path] = job
+    return loaded
