@@ -91,6 +91,12 @@ def test_workers_can_be_scaled_to_nothing():
     assert Rendered(worker={"replicas": 0}).deployments["worker"]["spec"]["replicas"] == 0
 
 
+def test_with_the_autoscaler_a_run_plans_for_all_its_workers():
+    chart = Rendered(autoscaler={"enabled": True}, worker={"replicas": 8})
+    assert chart.env("runner")["MICEFLEET_EXPECTED_WORKERS"] == "8"
+    assert "MICEFLEET_EXPECTED_WORKERS" not in Rendered().env("runner")
+
+
 def test_only_the_autoscaler_has_a_token_and_it_has_no_other_credential():
     chart = Rendered(autoscaler={"enabled": True}, existingSecrets=["lake"])
     assert [

@@ -226,6 +226,11 @@ def test_a_scheduled_night_survives_a_dead_worker_and_a_broken_night_only_alerts
     assert LAKE.entries(f"completed/date={tomorrow}") == []
     assert json.loads(LAKE.find("imputed/_latest/visits.json"))["date"] == str(today)
 
+    (runner,) = service.release.pods["runner"]
+    metrics = httpx.get(f"{runner.url}/metrics").text
+    assert 'micefleet_last_run_succeeded{job_name="visits"} 0.0' in metrics
+    assert 'micefleet_last_success_timestamp_seconds{job_name="visits"} 1.' in metrics
+
     # A client left behind, as on a worker, would keep the autoscaler from ever removing the workers.
     service.dask.close()
     (scheduler,) = service.release.pods["scheduler"]

@@ -46,6 +46,17 @@ def test_a_run_starts_from_no_workers_and_leaves_none(tmp_path, client, table, c
     pd.testing.assert_frame_equal(micefleet.open(tmp_path / "out").complete(0), expected)
 
 
+def test_a_plan_waits_for_the_workers_that_are_expected_but_not_for_ever(monkeypatch, client):
+    monkeypatch.setenv("MICEFLEET_EXPECTED_WORKERS", "2")
+    client.cluster.scale(1)
+    with connect(Cluster(), client) as workers:
+        threading.Timer(1, client.cluster.scale, [2]).start()
+        assert workers.capacity().workers == 2
+        monkeypatch.setenv("MICEFLEET_EXPECTED_WORKERS", "3")
+        monkeypatch.setattr(adaptive, "_STARTING_SECONDS", 0.1)
+        assert workers.capacity().workers == 2
+
+
 def test_workers_that_hold_blocks_are_not_retired(tmp_path, monkeypatch, client, table):
     client.cluster.scale(3)
     client.wait_for_workers(3)

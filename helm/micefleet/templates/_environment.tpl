@@ -34,6 +34,9 @@ DASK_DISTRIBUTED__COMM__TLS__{{ . }}__KEY: /etc/micefleet/tls/tls.key
 {{ include "micefleet.env.dask" . }}
 MICEFLEET_LOG_FORMAT: {{ .Values.logFormat }}
 DASK_SCHEDULER_ADDRESS: {{ include "micefleet.schedulerAddress" . | quote }}
+{{- if .Values.autoscaler.enabled }}
+MICEFLEET_EXPECTED_WORKERS: {{ quote .Values.worker.replicas }}
+{{- end }}
 {{- with .Values.prefect.uiUrl }}
 PREFECT_UI_URL: {{ quote . }}
 {{- end }}

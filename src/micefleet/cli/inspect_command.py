@@ -12,7 +12,6 @@ from micefleet.cli import display
 from micefleet.cli.flags import settings_from
 from micefleet.cluster import connect
 from micefleet.errors import InputError
-from micefleet.locations import Location
 from micefleet.orchestration.contract import column_types
 from micefleet.planning.footprint import readable
 from micefleet.sampler.groups import Grouping

@@ -1,6 +1,7 @@
 """What a run tells a Dask cluster that sizes itself by counting tasks."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,11 +11,12 @@ from uuid import uuid4
 from distributed import Client, SchedulerPlugin
 
 from micefleet.cluster.dask_internals import is_connected
-from micefleet.errors import NoWorkers
+from micefleet.errors import InputError, NoWorkers
 
 _LOG = logging.getLogger("micefleet")
 _LOG_SECONDS = 60.0
 _POLL_SECONDS = 0.2
+_EXPECTED_VARIABLE, _STARTING_SECONDS = "MICEFLEET_EXPECTED_WORKERS", 300.0
 
 
 def await_worker(client: Client, seconds: float, needless: Callable[[], bool] = bool) -> None:
@@ -40,6 +42,17 @@ def await_worker(client: Client, seconds: float, needless: Callable[[], bool] = 
             time.sleep(_POLL_SECONDS)
     finally:
         placeholder.release()
+
+
+def await_expected(client: Client) -> None:
+    """A plan for the first worker alone could refuse a table that fits those that are starting."""
+    if not (text := os.environ.get(_EXPECTED_VARIABLE, "").strip() or "0").isdecimal():
+        raise InputError(f"{_EXPECTED_VARIABLE} is {text!r}; give a whole number of workers.")
+    deadline = time.monotonic() + _STARTING_SECONDS
+    if (present := len(client.nthreads())) < int(text):
+        _LOG.info("Waiting for %s Dask workers, of which %d are there.", text, present)
+    while len(client.nthreads()) < int(text) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 class Hold:

@@ -18,7 +18,7 @@ import psutil
 import pyarrow as pa
 from distributed import Client, KilledWorker, Worker, get_worker
 
-from micefleet.cluster.adaptive import Hold, await_worker
+from micefleet.cluster.adaptive import Hold, await_expected, await_worker
 from micefleet.cluster.chains import topic
 from micefleet.cluster.dask_internals import have_ended, is_connected, memory_limit, thread_count
 from micefleet.cluster.local import local_cluster, silenced
@@ -163,6 +163,9 @@ class DaskWorkers:
         raise StoreError("The Dask cluster has no working worker; start some, then run again.")
 
     def capacity(self) -> Capacity:
+        with self._cluster_errors():
+            self._require_worker()
+            await_expected(self.client)
         for version in set(self._on_each(_version)) - {__version__}:
             raise InputError(
                 f"A Dask worker has micefleet {version}, not {__version__}; install the same release."

@@ -13,8 +13,8 @@ from typing import Any
 
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.locations import without_secrets
+from micefleet.orchestration.arrival import InputLate
 from micefleet.orchestration.contract import ContractBroken
-from micefleet.orchestration.night import InputLate
 from micefleet.settings.job import Alerts
 
 _PAUSES = (0, 1, 4)

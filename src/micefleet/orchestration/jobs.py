@@ -7,15 +7,19 @@ from micefleet.errors import InputError, suggestion
 from micefleet.grammar import parse_formula
 from micefleet.locations import Location
 from micefleet.methods import method_named
+from micefleet.orchestration.arrival import is_full_path
 from micefleet.settings.job import Job, for_date, load_job
 from micefleet.tables.exports import destination_of
+from micefleet.tables.readers import check_input
 
 
 def require_runnable(job: Job) -> None:
     for key in ("input", "output"):
         if getattr(job, key) is None:
             raise InputError(f"Job {job.name!r} has no {key}; add `{key}: PATH` to its file.")
-    Location.parse(str(job.input))
+    location = check_input(for_date(str(job.input), datetime.date.today()), job.read)
+    if job.wait and not location and not is_full_path(job.wait.marker):
+        raise InputError(f"Job {job.name!r} reads a database, which has no folder; give wait.marker in full.")
     Location.parse(str(job.output))
     for export in job.exports:
         destination_of(for_date(export.to, datetime.date.today()), export.format)

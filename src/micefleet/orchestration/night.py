@@ -2,8 +2,6 @@
 
 import datetime
 import json
-import re
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +16,7 @@ from micefleet.cluster import Workers
 from micefleet.errors import DamageError, InputError, QualityError, StoreError
 from micefleet.locations import Location
 from micefleet.orchestration import gates, readings
+from micefleet.orchestration.arrival import await_input
 from micefleet.orchestration.contract import ContractBroken, check_input
 from micefleet.orchestration.jobs import require_runnable
 from micefleet.orchestration.ledger import Entry, put_json, turn
@@ -36,18 +35,6 @@ from micefleet.tasks import Progress
 
 #: These are part of every night's digest. Any other setting of a gate or an export is, only if it is given.
 _ALWAYS_DIGESTED = {"convergence", "findings", "missing_information", "missing_rate_jump", "to", "format"}
-
-
-class InputLate(StoreError):
-    pass
-
-
-def marker_path(table: str, marker: str) -> str:
-    """A bare marker lies in the input's folder: the input itself, unless that is a file or a glob."""
-    if "://" in marker or Path(marker).is_absolute():
-        return marker
-    folder = re.sub(r"[^/]*([*?\[].*|\.[A-Za-z]\w*)$", "", table, count=1)
-    return f"{folder.rstrip('/') or '.'}/{marker}"
 
 
 def _read_otherwise(night: Entry) -> list[str]:
@@ -82,25 +69,8 @@ class Night:
         self.alerting: list[gates.Gate] = []
 
     def wait_for_input(self) -> None:
-        if (wait := self.job.wait) is None or (not self.overwrite and self.partition.entry()):
-            return
-        path = marker_path(self.input, for_date(wait.marker, self.date))
-        folder, _, name = path.rpartition("/")
-        deadline, location = time.monotonic() + 60 * wait.timeout_minutes, Location.parse(folder + "/")
-        self.log(f"Waiting for {path}")
-        while True:
-            cause = "finish the input"
-            try:
-                if location.find(name) is not None:
-                    return
-            except StoreError as error:
-                cause = f"mend the storage ({error})"
-            if (left := deadline - time.monotonic()) <= 0:
-                raise InputLate(
-                    f"The marker {path} did not appear within {wait.timeout_minutes:g} minutes; "
-                    f"{cause}, then run {self.date} again."
-                )
-            time.sleep(min(wait.poll_seconds, left))
+        if self.job.wait and (self.overwrite or not self.partition.entry()):
+            await_input(self.job, self.job.wait, self.date, self.log)
 
     @contextmanager
     def alone(self) -> Iterator[Lease]:

@@ -87,7 +87,7 @@ class Wait(StrictModel):
     """A file whose arrival says that the input is whole."""
 
     marker: Template = "_SUCCESS"
-    """A name in the input's folder, or a full path or URL."""
+    """A name in the input's folder, or a full path or URL. A Delta or Iceberg partition needs none."""
     timeout_minutes: Annotated[float, Field(ge=0, le=7 * 24 * 60)] = 120
     """How long to wait before the run fails."""
     poll_seconds: Annotated[float, Field(gt=0, le=3600)] = 15
@@ -241,7 +241,7 @@ class Job(Settings):
     name: Annotated[str, AfterValidator(_plain_name)] = "job"
     """The job's name in Prefect and in alerts. By default, the file's name."""
     input: Template | None = None
-    """The table: a file, folder or glob, as a path or URL. {date} stands for the run's date."""
+    """The table: files, a Delta or Iceberg table, or a database. {date} stands for the run's date."""
     output: Template | None = None
     """The folder for the run's store and results. {date} stands for the run's date."""
     schedule: Schedule | None = None
@@ -271,7 +271,8 @@ class Job(Settings):
     def _nights_stay_apart(self) -> Self:
         written = [self.output, *(export.to for export in self.exports)] if self.output else []
         folders = [target.rstrip("/") + "/" for target in written]
-        dated = self.refit_days > 1 or any(map(is_dated, [self.input or "", *written]))
+        templates = [self.input, self.read.table, self.read.query, *self.read.where.values(), *written]
+        dated = self.refit_days > 1 or any(is_dated(str(each)) for each in templates)
         for target, folder in zip(written, folders, strict=True):
             if dated and not is_dated(target):
                 raise ValueError(f"every night would write to {target}; put {{date}} in it")
@@ -286,8 +287,15 @@ class Job(Settings):
         return 60 * (self.deadline_minutes or 12 * 60 + (self.wait.timeout_minutes if self.wait else 0))
 
     def imputation(self, date: datetime.date | None = None) -> Settings:
-        """The settings that the plain API takes."""
-        return Settings.model_construct(**{name: getattr(self, name) for name in Settings.model_fields})
+        """The settings that the plain API takes. A date goes wherever `read` has {date}."""
+
+        def dated(value: Any) -> Any:
+            return for_date(value, date) if date and isinstance(value, str) else value
+
+        where = {name: dated(value) for name, value in self.read.where.items()}
+        rows = {"where": where, "table": dated(self.read.table), "query": dated(self.read.query)}
+        given = {name: getattr(self, name) for name in Settings.model_fields}
+        return Settings.model_construct(**given | {"read": self.read.model_copy(update=rows)})
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:

@@ -122,10 +122,10 @@ class File:
         self, format_name: str, *errors: type[Exception], remedy: str = "repair it or set read.format"
     ) -> Iterator[None]:
         """Surrounds every read: refuses a file that has changed, and words a reader's complaints."""
-        damage = pa.ArrowInvalid, pa.ArrowNotImplementedError, lzma.LZMAError, zipfile.BadZipFile
+        errors += pa.ArrowInvalid, pa.ArrowNotImplementedError, lzma.LZMAError, zipfile.BadZipFile
         try:
             yield
-        except (InputError, OSError, EOFError, *damage, *errors) as error:
+        except (InputError, OSError, EOFError, *errors) as error:
             self._require_same(_entry(self.folder, self.key))
             if isinstance(error, InputError):
                 raise

@@ -7,8 +7,8 @@ from micefleet.demo import clinic_table
 from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.orchestration import alerts
 from micefleet.orchestration.alerts import Alert, explain, send
+from micefleet.orchestration.arrival import InputLate
 from micefleet.orchestration.contract import ContractBroken
-from micefleet.orchestration.night import InputLate
 from micefleet.settings.job import Alerts
 from tests.services import webhook_receiver
 

@@ -9,7 +9,7 @@ import pytest
 import micefleet
 from micefleet.demo import clinic_table
 from micefleet.errors import InputError, QualityError
-from micefleet.orchestration.night import InputLate, marker_path
+from micefleet.orchestration.arrival import InputLate, marker_path
 from tests.nights import ROWS, deliver, do, files, gappy_table, latest, markers, night_of
 
 

@@ -26,6 +26,10 @@ _FILES_PER_TASK = 64
 _ROWS_PER_SCAN = 1_000_000
 
 
+class NoRows(InputError):
+    """No file of the snapshot can hold the rows that were asked for."""
+
+
 @dataclass(frozen=True)
 class DataFile:
     url: str
@@ -126,7 +130,7 @@ def plan(
     ]
     if not files:
         chosen = " where " + " and ".join(f"{name} is {value}" for name, value in asked) if asked else ""
-        raise InputError(f"The table is empty: {table.root} has no rows{chosen}; check the input.")
+        raise NoRows(f"The table is empty: {table.root} has no rows{chosen}; check the input.")
     return snapshot, wanted, files
 
 
