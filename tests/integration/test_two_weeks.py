@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
@@ -107,7 +108,9 @@ class Shop:
         return marker and int(json.loads(bytes(marker))["models"][-2:])
 
     def filled(self, day):
-        return DeltaTable(FILLED).to_pandas(partitions=[("date", "=", date(day))])
+        return (
+            DeltaTable(FILLED).to_pyarrow_dataset().to_table(filter=pc.field("date") == date(day)).to_pandas()
+        )
 
     def assert_right(self, day):
         truth, given = (each[day].set_index("order_id") for each in (self.truths, self.delivered))

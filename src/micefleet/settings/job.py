@@ -295,7 +295,8 @@ class Job(Settings):
         where = {name: dated(value) for name, value in self.read.where.items()}
         rows = {"where": where, "table": dated(self.read.table), "query": dated(self.read.query)}
         given = {name: getattr(self, name) for name in Settings.model_fields}
-        return Settings.model_construct(**given | {"read": self.read.model_copy(update=rows)})
+        given["read"] = self.read.model_copy(update=rows)
+        return Settings.model_construct(**given)
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:

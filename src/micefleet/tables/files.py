@@ -122,10 +122,11 @@ class File:
         self, format_name: str, *errors: type[Exception], remedy: str = "repair it or set read.format"
     ) -> Iterator[None]:
         """Surrounds every read: refuses a file that has changed, and words a reader's complaints."""
-        errors += pa.ArrowInvalid, pa.ArrowNotImplementedError, lzma.LZMAError, zipfile.BadZipFile
+        errors += InputError, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile
+        errors += pa.ArrowInvalid, pa.ArrowNotImplementedError
         try:
             yield
-        except (InputError, OSError, EOFError, *errors) as error:
+        except errors as error:
             self._require_same(_entry(self.folder, self.key))
             if isinstance(error, InputError):
                 raise

@@ -7,13 +7,15 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from deltalake import write_deltalake
 
 import micefleet
 from micefleet.cli import main
 from micefleet.demo import clinic_table
-from micefleet.errors import QualityError
+from micefleet.errors import InputError, QualityError
+from micefleet.orchestration.arrival import InputLate
 from micefleet.orchestration.gates import breaches
-from tests.nights import ROWS, deliver, do, files, latest, markers, write_job
+from tests.nights import ROWS, deliver, do, files, latest, markers, night_of, write_job
 
 WEEKLY = {"refit_days": 7, "checks": {"convergence": "off", "findings": "off"}}
 
@@ -169,3 +171,32 @@ def test_check_names_each_faulty_file_and_writes_nothing(tmp_path, capsys):
     assert f"{typo}: " in said and "did you mean 'age'?" in said
     assert f"{method}: There is no method 'pnm'" in said
     assert files(tmp_path) == before
+
+
+def test_a_date_in_where_chooses_the_nights_rows_and_is_waited_for(tmp_path):
+    def append(day):
+        write_deltalake(
+            tmp_path / "lake",
+            clinic_table(300 + day, seed=day)
+            .assign(day=f"2027010{day}")
+            .astype({"pain": object, "smoker": object, "clinic": object}),
+            mode="append",
+        )
+
+    job = {"input": "lake", "read": {"where": {"day": "{date:%Y%m%d}"}}, "wait": {"timeout_minutes": 0}}
+    append(1)
+    with pytest.raises(InputLate, match=r"The rows of .*lake did not appear"):
+        night_of(tmp_path, 2, **job).wait_for_input()
+    append(2)
+    night_of(tmp_path, 2, **job).wait_for_input()
+    assert do(tmp_path, 2, **job).readings["rows"] == 302
+
+
+def test_a_job_on_a_database_takes_the_date_and_needs_a_marker_in_full(tmp_path):
+    job = {"input": "postgresql://127.0.0.1/shop", "read": {"query": "select '{}' where day = '{date}'"}}
+    night = night_of(tmp_path, 2, **job)
+    assert night.job.imputation(night.date).read.query == "select '{}' where day = '2027-01-02'"
+    with pytest.raises(InputError, match=r"give wait\.marker in full"):
+        night_of(tmp_path, 2, wait={}, **job)
+    with pytest.raises(InputError, match="every night would write to"):
+        night_of(tmp_path, 2, output="out", exports=[], **job)
