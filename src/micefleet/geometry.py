@@ -24,6 +24,8 @@ class Geometry:
     blocks: int
     #: Rounds in a stripe, which is also the rows that it gives each block.
     rounds: int
+    #: Whether the store packs what repeats. Not in format 1, nor where a table is too small to gain.
+    compact: bool = False
 
     @classmethod
     def of(
@@ -41,7 +43,7 @@ class Geometry:
         stripe_bytes = _within(max(rows * stored_row_bytes // _FEW[1], least), _STRIPE_BYTES)
         stripes = max(-(-rows * stored_row_bytes // stripe_bytes), min(-(-rows // _BLOCK_ROWS[1]), _FEW[1]))
         stripes += stripes > 1 and stripes % 2
-        return cls(rows, blocks, -(-rows // (blocks * stripes)))
+        return cls(rows, blocks, -(-rows // (blocks * stripes)), rows >= _FEWEST_ROWS)
 
     @property
     def stripe_rows(self) -> int:

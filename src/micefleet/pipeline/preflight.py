@@ -4,23 +4,28 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from micefleet.cluster import Workers
+from micefleet.diagnostics.convergence import AUTO_SWEEPS
 from micefleet.errors import InputError, private
 from micefleet.locations import Location
 from micefleet.pipeline.identifying import with_ids_carried
 from micefleet.pipeline.ingestion import Ingestion
+from micefleet.pipeline.publication import completed_tables
 from micefleet.planning.choices import check_choices
 from micefleet.planning.footprint import Footprint, cut, estimate
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
-from micefleet.store.layout import RunSpec
+from micefleet.store import sizes
+from micefleet.store.completed import CompletedTables
+from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.migration import FIRST_RELEASE
-from micefleet.tables import Source, open_source, profile
+from micefleet.tables import Part, Source, open_source, profile, read_stripe
 from micefleet.tables.lake.addresses import enclosing_table, locate
 from micefleet.tables.sql import is_database
 from micefleet.tasks import Progress
@@ -40,10 +45,29 @@ def silent(stage: str, done: int, total: int) -> None:
 def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
     """What a run would do. It reads the table and writes nothing."""
     ingestion = identify(open_input(table, settings, workers), settings, workers, silent)
-    spec = ingestion.spec
-    plan = ingestion.prepare(None).plan
+    spec, prepared = ingestion.spec, ingestion.prepare(None)
+    footprint = estimate(spec.schema, spec.geometry, settings, workers.capacity(), prepared.plan)
     return Inspection(
-        spec.schema, plan, estimate(spec.schema, spec.geometry, settings, workers.capacity(), plan)
+        spec.schema, prepared.plan, replace(footprint, store_bytes=_store_bytes(ingestion, prepared))
+    )
+
+
+def _store_bytes(ingestion: Ingestion, prepared: Prepared) -> int:
+    spec, count = ingestion.spec, ingestion.spec.geometry.stripes
+    tables = completed_tables(Location("unwritten://"), spec, prepared, spec.settings.m)
+    numbers = {(2 * third + 1) * count // 6 for third in range(3)}
+    parts = ((number, ingestion.source.part(*spec.geometry.span(number))) for number in sorted(numbers))
+    measure = partial(_stripe_bytes, spec, tables, sizes.unrounded_columns(prepared.plan))
+    sweeps = spec.settings.sweeps if isinstance(spec.settings.sweeps, int) else AUTO_SWEEPS[0]
+    stripes = sum(ingestion.workers.map(measure, parts)) * count // len(numbers)
+    return stripes + sizes.record_bytes(tables, prepared, sweeps)
+
+
+def _stripe_bytes(
+    spec: RunSpec, tables: CompletedTables, unrounded: list[str], numbered: tuple[int, Part]
+) -> int:
+    return sizes.stripe_bytes(
+        tables, unrounded, numbered[0], read_stripe(numbered[1], spec.schema, spec.settings)
     )
 
 

@@ -17,6 +17,9 @@ from micefleet.store.sealed import damaged, fetch, load_record, save_record
 
 TEXT = "str"
 _CRC_BYTES = 4
+#: Has an empty file for each array with a time that nanoseconds cannot hold.
+FAR_TIMES = "state/far"
+_FARTHEST = np.timedelta64(106_750, "D")
 
 
 @dataclass(frozen=True)
@@ -28,26 +31,38 @@ class Array:
     shape: Mapping[str, int]
     chunk: int
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether it holds floats with few digits.
+    rounded: bool = False
+    #: If it holds times, their NumPy unit.
+    time_unit: str = ""
 
     @property
     def compressed(self) -> bool:
         # Measured floats hardly compress, and trying costs more than the rest of a write.
-        return not self.dtype.startswith("float")
+        return self.rounded or not self.dtype.startswith("float")
 
     def key(self, *index: int) -> str:
-        return f"{self.path}/" + ".".join(["c", *map(str, index)])
+        return f"{self.path}/" + ".".join([*["c"] * (not self.rounded), *map(str, index)])
 
     def buffer(self) -> tuple[np.ndarray, np.ndarray]:
         """Room for a chunk and its checksum, and the chunk's values within it."""
         room = np.zeros(self.chunk * np.dtype(self.dtype).itemsize + _CRC_BYTES, np.uint8)
         return room, room[:-_CRC_BYTES].view(self.dtype)
 
-    def write_buffer(self, store: Location, room: np.ndarray, *index: int) -> None:
+    def encoded(self, room: np.ndarray) -> memoryview:
         if self.compressed:
             packed = pa.Codec("zstd", 1).compress(room[:-_CRC_BYTES].data)
             room = np.concatenate([np.frombuffer(packed, np.uint8), room[-_CRC_BYTES:]])
         room[-_CRC_BYTES:].view("<u4")[0] = google_crc32c.value(room[:-_CRC_BYTES].data)
-        store.put(self.key(*index), room.data)
+        return room.data
+
+    def write_buffer(self, store: Location, room: np.ndarray, *index: int) -> None:
+        if self.time_unit:
+            # The size of NaT overflows, and stays below all others.
+            farthest = np.abs(np.frombuffer(room, np.int64, self.chunk)).max()
+            if farthest > _FARTHEST.astype(f"m8[{self.time_unit}]").astype(np.int64):
+                store.put(f"{FAR_TIMES}/{self.path}", b"")
+        store.put(self.key(*index), self.encoded(room))
 
     def read_buffer(self, store: Location, *index: int) -> np.ndarray:
         """A whole chunk of numbers, read-only."""
@@ -58,8 +73,8 @@ class Array:
             raise damaged(store, key, "fails its checksum")
         try:
             if self.compressed:
-                content = pa.CompressedInputStream(pa.BufferReader(pa.py_buffer(content)), "zstd").read()
-            return np.frombuffer(content, self.dtype, self.chunk)
+                content = pa.decompress(content, self.chunk * np.dtype(self.dtype).itemsize, "zstd")
+            return np.frombuffer(memoryview(content).toreadonly(), self.dtype, self.chunk)
         except (OSError, ValueError):
             raise damaged(store, key, "cannot be decoded") from None
 

@@ -1,8 +1,8 @@
 """A chain's state after a sweep.
 
 The imputed cells go in parts, each for a run of blocks and written by whoever holds them. A part is an
-index of offsets, then a sealed piece for each stripe and block. The chain's own record is written last,
-and makes the checkpoint count.
+index of offsets, then a sealed piece for each stripe and block, compressed if the geometry is compact.
+The chain's own record is written last, and makes the checkpoint count.
 """
 
 import logging
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from micefleet.errors import DamageError
 from micefleet.geometry import Geometry
@@ -19,7 +20,16 @@ from micefleet.methods import Record
 from micefleet.sampler.block import Block
 from micefleet.store import migration
 from micefleet.store.layout import FORMAT
-from micefleet.store.sealed import damaged, fetch, load_record, overlapped, save_record, seal, unseal
+from micefleet.store.sealed import (
+    SEAL_BYTES,
+    damaged,
+    fetch,
+    load_record,
+    overlapped,
+    save_record,
+    seal,
+    unseal,
+)
 
 #: The first block of a part, and the block after its last.
 Part = tuple[int, int]
@@ -51,6 +61,16 @@ def discard_damaged(store: Location, error: DamageError) -> bool:
     return bool(match)
 
 
+def packed_cells(cells: np.ndarray) -> np.ndarray:
+    """Their size, then Zstandard at a level that passes over measured floats at little cost."""
+    packed = pa.Codec("zstd", -1).compress(cells.view(np.uint8).data)
+    return np.concatenate([np.array([cells.nbytes], "<i8").view(np.uint8), np.frombuffer(packed, np.uint8)])
+
+
+def _unpacked(piece: memoryview) -> pa.Buffer:
+    return pa.decompress(piece[8:], int.from_bytes(piece[:8], "little"), "zstd")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     store: Location
@@ -62,6 +82,10 @@ class Checkpoint:
         return f"state/chains/{self.chain}/{self.sweep:05}/" + (
             f"cells-{part[0]}-{part[1]}" if part else "chain"
         )
+
+    @property
+    def _packed(self) -> bool:
+        return self.geometry.compact and not self.store.memory
 
     def holds(self, key: str) -> bool:
         return key.startswith(f"state/chains/{self.chain}/")
@@ -91,26 +115,20 @@ class Checkpoint:
 
     def _write_part(self, blocks: Sequence[Block]) -> Part:
         part = blocks[0].observed.number, blocks[-1].observed.number + 1
-        cuts = []
+        pieces = {}
         for block in blocks:
-            cuts.append(self._cuts(block))
-            block.rest()
-        # In words of 8 bytes: the cells, and one for the seal.
-        sizes = np.array([np.diff(cut).sum(axis=0) + 1 for cut in cuts]).T.ravel()
-        offsets = np.concatenate([[0], sizes.cumsum()]) + len(sizes) + 1
-        words = np.empty(offsets[-1])
-        words[: len(offsets)].view(np.int64)[:] = 8 * offsets
-        for place, (block, cut) in enumerate(zip(blocks, cuts, strict=True)):
+            cuts = self._cuts(block)
             for stripe in range(self.geometry.stripes):
-                start, stop = offsets[stripe * len(blocks) + place :][:2]
-                ends = zip(block.imputed.values(), *cut[:, stripe : stripe + 2].T.tolist(), strict=True)
-                np.concatenate(
-                    [words[:0], *(cells[first:last] for cells, first, last in ends)],
-                    out=words[start : stop - 1],
-                )
-                seal(words[start:stop].view(np.uint8), stripe * self.geometry.blocks + block.observed.number)
+                ends = zip(block.imputed.values(), *cuts[:, stripe : stripe + 2].T.tolist(), strict=True)
+                own = np.concatenate([np.empty(0), *(cells[first:last] for cells, first, last in ends)])
+                content = packed_cells(own) if self._packed else own.view(np.uint8)
+                piece = np.concatenate([content, np.empty(SEAL_BYTES, np.uint8)])
+                seal(piece, place := stripe * self.geometry.blocks + block.observed.number)
+                pieces[place] = piece
             block.rest()
-        self.store.put(self._key(part), words.view(np.uint8).data)
+        ordered = [pieces[place] for place in sorted(pieces)]
+        offsets = np.cumsum([8 * (len(ordered) + 1), *map(len, ordered)], dtype=np.int64)
+        self.store.put(self._key(part), np.concatenate([offsets.view(np.uint8), *ordered]).data)
         return part
 
     def _pieces(self, part: Part, stripes: range) -> list[np.ndarray]:
@@ -126,10 +144,11 @@ class Checkpoint:
             (offsets - offsets[0]).tolist(),
         )
         places = [stripe * self.geometry.blocks + block for stripe in stripes for block in range(*part)]
-        return [
-            np.frombuffer(unseal(content[ends[at] : ends[at + 1]], self.store, key, place))
+        pieces = (
+            unseal(content[ends[at] : ends[at + 1]], self.store, key, place)
             for at, place in enumerate(places)
-        ]
+        )
+        return [np.frombuffer(_unpacked(piece) if self._packed else piece) for piece in pieces]
 
     def read_cells(self, parts: Sequence[Part], blocks: Sequence[Block]) -> None:
         """Restore the imputed cells of these blocks."""

@@ -1,8 +1,8 @@
 """The completed tables and their masks, as Zarr arrays in input order."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from micefleet.geometry import Geometry
 from micefleet.locations import Location
 from micefleet.sampler.dealing import Dealing
 from micefleet.schema import Column, Margin, Schema, Stripe
-from micefleet.store.arrays import TEXT, Array
+from micefleet.store.arrays import FAR_TIMES, TEXT, Array
 from micefleet.store.checkpoints import Checkpoint, Part
 from micefleet.store.observed import ObservedCells, read_carried, read_keys
 
@@ -75,22 +75,34 @@ class CompletedTables:
         }
 
     def _array(self, column: Column, name: str) -> Array:
-        dtype = column.dtype
+        dtype, time_unit = column.dtype, ""
         attributes: dict[str, Any] = {"original_name": column.name, "kind": column.kind}
         if column.categorical:
             attributes["levels"] = list(column.levels)
         elif dtype != TEXT and np.dtype(dtype).kind in "mM":
-            unit, dtype = _TIME_UNITS[np.datetime_data(np.dtype(dtype))[0]], "int64"
-            moment = {"units": f"{unit} since 1970-01-01", "calendar": "proleptic_gregorian"}
-            attributes |= (
-                moment if column.dtype.startswith("date") else {"units": unit, "dtype": column.dtype}
-            )
+            code, dtype = np.datetime_data(np.dtype(dtype))[0], "int64"
+            if column.dtype.startswith("date"):
+                time_unit = code
+                attributes |= {
+                    "units": f"{_TIME_UNITS[code]} since 1970-01-01",
+                    "calendar": "proleptic_gregorian",
+                }
+            else:
+                attributes |= {"units": _TIME_UNITS[code], "dtype": column.dtype}
         elif column.name in self.gappy and np.dtype(dtype).kind in "iu":
             dtype = dtype if dtype == "uint64" else "int64"
             attributes["_FillValue"] = int(np.iinfo(dtype).min or np.iinfo(dtype).max)
         imputed = column.modelled and self.margins[column.name].missing
         shape = ({"imputation": self.m} if imputed else {}) | {"row": self.schema.rows}
-        return Array(f"completed/{name}", dtype, shape, self.geometry.stripe_rows, attributes)
+        chunk, rounded = self.geometry.stripe_rows, self._is_rounded(column)
+        return Array(f"completed/{name}", dtype, shape, chunk, attributes, rounded, time_unit)
+
+    def _is_rounded(self, column: Column) -> bool:
+        """It decides how chunks are read, so it is part of the format."""
+        if self.store.memory or not (self.geometry.compact and column.modelled and column.dtype == "float64"):
+            return False
+        support = self.margins[column.name].support
+        return bool(len(support) and (np.abs(support) < 1e9).all() and (support.round(4) == support).all())
 
     def write_stripe(
         self, checkpoints: Sequence[tuple[Checkpoint, list[Part]]], shared: bool, number: int
@@ -108,7 +120,7 @@ class CompletedTables:
                 continue
             values, gaps = observed.column(dealt.pieces, place)
             room, cells = array.buffer()
-            cells[: len(places)] = _as_held(values.take(places))
+            cells[: len(places)] = as_held(values.take(places))
             if imputed:
                 rows, by_block = dealt.find(gaps)
                 columns.append((column, room, cells, rows))
@@ -128,7 +140,7 @@ class CompletedTables:
                 columns, checkpoint.stripe_cells(parts, number, np.array(counts)), strict=True
             ):
                 array = self.arrays[column.name]
-                cells[rows] = _as_held(column.to_stored(drawn))
+                cells[rows] = as_held(column.to_stored(drawn))
                 if column.name in self.gappy:
                     left[column.name] = max(left[column.name], int(np.isnan(drawn).sum()))
                     if "_FillValue" in array.attributes:
@@ -138,17 +150,21 @@ class CompletedTables:
 
     def _write_carried(self, number: int) -> None:
         # Read even if Zarr takes none of it, so that no store is finished with this part damaged.
-        table = read_carried(self.store, number)
+        for array, values in self.carried_chunks(read_carried(self.store, number)):
+            if array.dtype == TEXT:
+                array.write(self.store, values, number)
+            else:
+                room, cells = array.buffer()
+                cells[: len(values)] = as_held(values)
+                array.write_buffer(self.store, room, number)
+
+    def carried_chunks(self, table: Any) -> Iterator[tuple[Array, Any]]:
+        """The arrays that repeat a stripe's carried columns, each with its values."""
         for column in self.schema.columns:
             if column.name in self.arrays and not column.modelled:
                 cells = table[column.name]
-                array = self.arrays[column.name]
-                if column.dtype == TEXT:
-                    array.write(self.store, cells.to_pylist(), number)
-                else:
-                    room, values = array.buffer()
-                    values[: len(cells)] = _as_held(cells.to_numpy().astype(column.dtype))
-                    array.write_buffer(self.store, room, number)
+                values = cells.to_pylist() if column.dtype == TEXT else cells.to_numpy().astype(column.dtype)
+                yield self.arrays[column.name], values
 
     def documents(self, logs: Mapping[int, Sequence[Array]]) -> dict[str, bytes]:
         """By key, all the store's Zarr metadata, given the arrays of each chain's audit log."""
@@ -157,7 +173,9 @@ class CompletedTables:
         groups: dict[str, Any] = {"completed": {}, "masks": {}, "audit": {}}
         groups |= {f"audit/{chain}": {"chain": chain} for chain in logs}
         audit = (array for log in logs.values() for array in log)
-        return zarr_format.documents(groups, [*self.arrays.values(), *self.masks.values(), *audit])
+        far = {entry.key.removeprefix(f"{FAR_TIMES}/") for entry in self.store.entries(FAR_TIMES)}
+        arrays = (_undecoded(array) if array.path in far else array for array in self.arrays.values())
+        return zarr_format.documents(groups, [*arrays, *self.masks.values(), *audit])
 
     def is_whole(self, stripe: int) -> bool:
         """Whether every chunk of a stripe is there, and passes its checksum."""
@@ -209,5 +227,11 @@ class CompletedTables:
         )
 
 
-def _as_held(values: np.ndarray) -> np.ndarray:
+def _undecoded(array: Array) -> Array:
+    """xarray decodes whatever has `units` to nanoseconds, and refuses the whole group if it cannot."""
+    attributes = {"time_units" if key == "units" else key: each for key, each in array.attributes.items()}
+    return replace(array, attributes=attributes)
+
+
+def as_held(values: np.ndarray) -> np.ndarray:
     return values.view(np.int64) if values.dtype.kind in "mM" else values

@@ -64,10 +64,7 @@ class _ComparedTables(CompletedTables):
         return self._compared(super().masks)
 
     def _compared(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {
-            name: _Compared(each.path, each.dtype, each.shape, each.chunk, each.attributes, self.problems)
-            for name, each in arrays.items()
-        }
+        return {name: _Compared(**vars(each), problems=self.problems) for name, each in arrays.items()}
 
 
 def check_stripe(

@@ -28,6 +28,7 @@ _FOLDERS = ("completed", "masks", "audit", "carried", "state")
 _OURS = re.compile(
     r"((completed|masks|audit)(/[^/]+){0,2}/)?zarr\.json"
     r"|(completed|masks|audit/\d+)/[^/]+/c(\.\d+)+"
+    r"|completed/[^/]+/\d+(\.\d+)?|state/far/.+"
     r"|carried/\d+\.parquet"
     r"|state/(run\.json|prepared|(observed|chains|written|models)/[\w/.-]+)"
     r"|manifest\.json"

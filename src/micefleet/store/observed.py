@@ -110,6 +110,9 @@ class ObservedCells:
         return self._piece.itemsize * self.geometry.blocks
 
     def write(self, number: int, stripe: Stripe) -> None:
+        self.store.put(stripe_key(number), self.encoded(number, stripe))
+
+    def encoded(self, number: int, stripe: Stripe) -> memoryview:
         order = self.geometry.stripe_order(number, range(self.geometry.blocks))
         content = np.zeros((self.geometry.blocks, self._piece.itemsize), np.uint8)
         pieces = content.reshape(-1).view(self._piece)
@@ -123,7 +126,7 @@ class ObservedCells:
                 pieces[f"gaps {place}"] = stripe.gaps[column.name].take(order, mode="clip")
         for block, piece in enumerate(content):
             seal(piece, number * self.geometry.blocks + block)
-        self.store.put(stripe_key(number), content.reshape(-1).data)
+        return content.reshape(-1).data
 
     def pieces(self, number: int, blocks: range) -> np.ndarray:
         size, key = self._piece.itemsize, stripe_key(number)

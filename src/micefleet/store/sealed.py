@@ -65,6 +65,10 @@ def save_record(store: Location, key: str, record: Any) -> None:
     store.put(key, _sealed(record).data)
 
 
+def record_size(record: Any) -> int:
+    return len(_sealed(record))
+
+
 def record_digest(record: Any) -> str:
     return _sealed(record)[-SEAL_BYTES:].tobytes().hex()
 

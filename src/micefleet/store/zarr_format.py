@@ -23,13 +23,15 @@ if TYPE_CHECKING:
 
 #: What Zarr raises on metadata or a chunk that it cannot make sense of.
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError)
-_DOCUMENT, _ONLY_CHUNK = "zarr.json", "c.0"
+_DOCUMENT = "zarr.json"
 _settings_lock = threading.Lock()
 
 
 @lru_cache(maxsize=256)
 def bare_metadata(dtype: str, compressed: bool, shape: tuple[tuple[str, int], ...], chunk: int) -> Any:
     """Cached, because a wide table has thousands of arrays that differ only in their attributes."""
+    # A script that takes chunks of floats for raw bytes must not find the compressed ones.
+    keys: Any = {"name": "v2" if compressed and dtype.startswith("float") else "default", "separator": "."}
     return zarr.create_array(
         MemoryStore(),
         shape=[size for _, size in shape],
@@ -38,7 +40,7 @@ def bare_metadata(dtype: str, compressed: bool, shape: tuple[tuple[str, int], ..
         dtype=dtype,
         fill_value=np.nan if dtype.startswith("float") else None,
         compressors=[*[ZstdCodec(level=1)] * compressed, Crc32cCodec()],
-        chunk_key_encoding={"name": "default", "separator": "."},
+        chunk_key_encoding=keys,
         zarr_format=3,
     ).metadata
 
@@ -53,16 +55,20 @@ def _one_chunk(array: "Array", store: MemoryStore) -> Any:
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(store), {"write_empty_chunks": True}))
 
 
+def _only_chunk(array: "Array") -> str:
+    return array.key(0).rpartition("/")[2]
+
+
 def encode(array: "Array", values: Any) -> bytes:
     """A chunk that starts with these values."""
     objects: dict[str, Any] = {}
     chunk = _one_chunk(array, MemoryStore(objects))
     chunk[: len(values)] = np.asarray(values, chunk.dtype)
-    return objects[_ONLY_CHUNK].to_bytes()
+    return objects[_only_chunk(array)].to_bytes()
 
 
 def decode(array: "Array", content: Any) -> np.ndarray:
-    return _one_chunk(array, _store_of({_ONLY_CHUNK: content}))[:]
+    return _one_chunk(array, _store_of({_only_chunk(array): content}))[:]
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,78 @@
+"""The bytes that a run's store will take, from a few stripes encoded as a run would encode them."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from micefleet.methods import method_named
+from micefleet.sampler.plan import Plan
+from micefleet.schema import Stripe
+from micefleet.store.arrays import TEXT, Array
+from micefleet.store.checkpoints import packed_cells
+from micefleet.store.completed import CompletedTables, as_held
+from micefleet.store.layout import Prepared
+from micefleet.store.observed import ObservedCells, carried_bytes
+from micefleet.store.sealed import record_size
+
+# Zarr's metadata, with its two consolidated copies.
+_ARRAY_BYTES, _LOG_ARRAYS = 1600, 22
+# In the audit log and again in the checkpoint, for each update: its scalars, and then each parameter.
+_UPDATE_BYTES, _PARAMETER_BYTES = 250, 32
+
+
+def stripe_bytes(tables: CompletedTables, unrounded: Collection[str], number: int, stripe: Stripe) -> int:
+    """Observed values stand in for the draws, with noise in the columns whose draws are `unrounded`."""
+    rng, draws = np.random.default_rng(0), [np.empty(0)]
+    size = len(ObservedCells(tables.store, tables.schema, tables.geometry).encoded(number, stripe))
+    for column in tables.schema.modelled:
+        name, array, values = column.name, tables.arrays[column.name], stripe.values[column.name]
+        if name not in tables.masks:
+            size += _chunk_bytes(array, values)
+            continue
+        gaps = stripe.gaps.get(name, np.zeros(len(values), bool))
+        seen = column.to_working(values[~gaps])
+        drawn = rng.choice(seen if len(seen) else np.zeros(1), np.count_nonzero(gaps))
+        draws.append(drawn + rng.random(len(drawn)) if name in unrounded else drawn)
+        values = values.copy()
+        values[gaps] = column.to_stored(draws[-1])
+        size += tables.m * _chunk_bytes(array, values) + _chunk_bytes(tables.masks[name], gaps)
+    cells = np.concatenate(draws)
+    size += tables.m * (len(packed_cells(cells)) if tables.geometry.compact else cells.nbytes)
+    if tables.has_carried and stripe.carried is not None:
+        size += len(carried_bytes(stripe.carried))
+        size += sum(_chunk_bytes(array, values) for array, values in tables.carried_chunks(stripe.carried))
+    return size
+
+
+def _chunk_bytes(array: Array, values: np.ndarray) -> int:
+    if array.dtype == TEXT:
+        from micefleet.store import zarr_format
+
+        return len(zarr_format.encode(array, values))
+    room, cells = array.buffer()
+    cells[: len(values)] = as_held(values)
+    return len(array.encoded(room))
+
+
+def unrounded_columns(plan: Plan) -> list[str]:
+    return [
+        name
+        for name, step in plan.steps.items()
+        if not (
+            method_named(step.target.method).uses_donors
+            or step.target.column.step
+            or step.target.column.categorical
+        )
+    ]
+
+
+def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> int:
+    """All that does not grow with the rows of a stripe: the plan, summaries, logs and metadata."""
+    plan, arrays = prepared.plan, len(tables.arrays) + len(tables.masks) + tables.m * _LOG_ARRAYS
+    parameters = sum(len(step.slots) for step in plan.steps.values())
+    log = (sweeps + 1) * (_UPDATE_BYTES * len(plan.steps) + _PARAMETER_BYTES * parameters)
+    # Each model's names, and a chain's cross-products.
+    chain = log + 2 * _PARAMETER_BYTES * parameters + 8 * plan.design.width**2
+    summary = 2 * sum(margin.support.nbytes for margin in prepared.margins.values())
+    kept = record_size(prepared.to_record()) + tables.stripe_count * summary
+    return kept + _ARRAY_BYTES * arrays + tables.m * chain
