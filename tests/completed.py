@@ -82,7 +82,7 @@ class Completed(Analyses):
     def __init__(self, frames, stripes=3, ignored=(), mapper=map, grouping=None):
         self.frames = frames
         super().__init__(
-            Tables(frames, stripes),
+            lambda labelled: Tables(frames, stripes),
             frames.__getitem__,
             lambda: contextlib.nullcontext(mapper),
             lambda outcome, terms: [term.label for term in terms if term.label in ignored],

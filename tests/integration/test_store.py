@@ -212,3 +212,28 @@ def test_a_missing_or_truncated_chunk_is_never_read_as_data(tmp_path, key, kept)
         path.write_bytes(content[: int(kept * len(content))])
     with pytest.raises(DamageError, match=key):
         run.audit() if key.startswith("audit") else run.complete(0)
+
+
+def test_rounded_floats_of_a_large_table_are_packed_and_xarray_reads_them(tmp_path):
+    rng = np.random.default_rng(0)
+    shared = rng.standard_normal(40_000)
+    table = pd.DataFrame({"price": (20 + 3 * shared).round(1), "exact": shared + rng.standard_normal(40_000)})
+    run = micefleet.impute(table.mask(rng.random(table.shape) < 0.2), tmp_path, m=1, sweeps=1)
+    completed = xr.open_zarr(tmp_path, group="completed")
+    sizes = {}
+    for name in table:
+        np.testing.assert_array_equal(completed[name][0], run.complete(0)[name])
+        sizes[name] = sum(path.stat().st_size for path in (tmp_path / "completed" / name).iterdir())
+    assert sizes["price"] < sizes["exact"] / 2
+    assert run.verify().ok
+
+
+def test_a_date_past_nanoseconds_leaves_the_other_columns_to_xarray(tmp_path):
+    days = pd.Series(np.datetime64("2027-01-01", "us") + np.arange(60).astype("m8[D]"))
+    table = pd.DataFrame({"opened": days, "x": np.where(np.arange(60) % 5, np.arange(60) % 7, np.nan)})
+    table["until"] = days.where(table.index % 4 > 0, np.datetime64("9999-12-31", "us"))
+    micefleet.impute(table, tmp_path, m=1, sweeps=1)
+    completed = xr.open_zarr(tmp_path, group="completed").load()
+    np.testing.assert_array_equal(completed.opened, days)
+    assert completed.until.attrs["time_units"] == "microseconds since 1970-01-01"
+    np.testing.assert_array_equal(completed.until.values.view("M8[us]"), table.until)

@@ -14,6 +14,8 @@ from micefleet.settings import Settings
 
 # What fitting group effects holds for each row of a block.
 _FILTER_ROW_BYTES = 250
+# An id on its way from Arrow to Zarr.
+_TEXT_BYTES = 120
 # Python with its libraries loaded.
 _BASE_BYTES = 300_000_000
 # Dask pauses a worker at 0.8 of its limit.
@@ -74,14 +76,12 @@ def estimate(
         observed += rows * (8 * len(grouping.keyed) + 8 + 4 * len(grouping.ids) + 8 * bool(grouping.time))
     chain = rows * row_bytes + 8 * gaps
     # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
-    working = (
-        4 * geometry.stripe_rows * 8 * len(schema.columns)
-        + int((observed + 2 * chain) * largest[1])
-        + 4 * 8 * width**2
-    )
+    on_stripe = 4 * geometry.stripe_rows * 8 * len(schema.columns)
+    on_block = int((observed + 2 * chain) * largest[1]) + 4 * 8 * width**2
     if grouping:
-        working += int(rows * largest[1]) * _FILTER_ROW_BYTES
-    overhead = _BASE_BYTES + min(capacity.threads, max(m, blocks, geometry.stripes)) * working
+        on_block += int(rows * largest[1]) * _FILTER_ROW_BYTES
+    threads = min(capacity.threads, max(m, blocks, geometry.stripes))
+    overhead = _BASE_BYTES + threads * (on_stripe + on_block)
     room = int(_USABLE_SHARE * capacity.memory_bytes) - overhead
     if overhead > 0.9 * capacity.memory_bytes:
         remedy = "raise the memory limit, or give each worker fewer threads"
@@ -128,7 +128,11 @@ def estimate(
         size * (m if column.missing else 1) for column, size in zip(columns, sizes, strict=True)
     )
     store = completed + rows * sum(sizes) + 8 * m * gaps
-    return Footprint(placement, live, blocks, overhead + in_memory, scratch, store, resident, small)
+    # The room above allows for stripes and blocks at once, but a run works on one or the other.
+    texts = sum(column.dtype == "str" and not column.modelled for column in schema.columns)
+    peak = _BASE_BYTES + max(threads * on_stripe, in_memory + threads * on_block)
+    peak += min(threads, geometry.stripes) * geometry.stripe_rows * texts * _TEXT_BYTES
+    return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
 
 
 def _whole_is_faster(m: int, blocks: int, capacity: Capacity) -> bool:
