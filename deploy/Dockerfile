@@ -1,7 +1,7 @@
 # One image for every role. From the repository's root:
 #   docker build -f deploy/Dockerfile -t micefleet:0.2.0 .
-# BASE is any Debian image with Python 3.11 and its venv module.
-ARG BASE=python:3.11.14-slim-bookworm
+# BASE is any Debian image with Python 3.15 and its venv module.
+ARG BASE=python:3.15.1-slim-trixie
 
 FROM ${BASE} AS build
 ENV PATH=/opt/micefleet/bin:$PATH PIP_NO_CACHE_DIR=1

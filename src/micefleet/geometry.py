@@ -30,7 +30,7 @@ class Geometry:
     @classmethod
     def of(
         cls, rows: int, stored_row_bytes: int, working_row_bytes: int, block_rows: int | None = None
-    ) -> "Geometry":
+    ) -> Geometry:
         natural = min(
             _within(max(rows // _FEW[0], min(-(-rows // 8), _USUAL_ROWS)), _BLOCK_ROWS),
             _BLOCK_BYTES // working_row_bytes,

@@ -56,7 +56,7 @@ class Node(NamedTuple):
     """
 
     operation: str
-    operands: tuple["Node", ...] = ()
+    operands: tuple[Node, ...] = ()
     value: Any = None
 
     @property
@@ -157,7 +157,7 @@ class _Translation:
     def factor(self) -> Factor:
         try:
             tree = ast.parse(" ".join(map(self._stand_in, range(len(self.tokens)))), mode="eval").body
-        except (SyntaxError, RecursionError, MemoryError):
+        except SyntaxError, RecursionError, MemoryError:
             cause = "it is not a whole expression; check its brackets, and put odd column names in backticks"
             raise _refusal(self.text, cause) from None
         node = self._node(tree, 0)

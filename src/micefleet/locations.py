@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import obstore
@@ -22,7 +22,6 @@ _SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
 _PAST_THE_END = re.compile(r"416 Range|invalid range|range was invalid|out of range", re.IGNORECASE)
 _DENIED = re.compile(r"40[13] (Forbidden|Unauthorized)|Permission denied|Read-only file system")
 _WRONG_REGION = re.compile(r"redirect without LOCATION|301 Moved|AuthorizationHeaderMalformed")
-Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Location:
     guard: Callable[[], None] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def parse(cls, path: str | os.PathLike[str]) -> "Location":
+    def parse(cls, path: str | os.PathLike[str]) -> Location:
         text = os.fspath(path)
         if text.startswith("file://"):
             text = unquote(urlsplit(text).path)
@@ -75,7 +74,7 @@ class Location:
         return cls(text.rstrip("/"))
 
     @classmethod
-    def in_memory(cls) -> "Location":
+    def in_memory(cls) -> Location:
         return cls("memory://", _MemoryFolder())
 
     @property
@@ -85,7 +84,7 @@ class Location:
     def __str__(self) -> str:
         return self.url
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return replace(self, url=f"{self.url}/{name}")
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> memoryview:
@@ -172,7 +171,7 @@ class Location:
                     if re.search(r"#\d+$", name):
                         Path(parent, name).unlink(missing_ok=True)
 
-    def request(
+    def request[Reply](
         self, key: str, call: Callable[[Any, str], Reply], must_exist: bool = True, sends: int | None = None
     ) -> Reply:
         """`call` the client with the path within it, again while storage falters. A change `sends` bytes."""

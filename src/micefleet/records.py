@@ -1,13 +1,12 @@
 """Result tables as plain JSON."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import pandas as pd
+lazy import pandas as pd
 
 
-def to_records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
+def to_records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """A dict for each row, with any named index first. Gaps and infinities become None."""
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()

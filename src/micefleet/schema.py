@@ -7,15 +7,13 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
+lazy import pyarrow as pa
 
 from micefleet.errors import InputError, suggestion
 from micefleet.notes import Note
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 Kind = Literal["continuous", "count", "binary", "ordinal", "nominal", "datetime", "id"]
 Label = bool | int | float | str
@@ -150,7 +148,7 @@ class Schema:
         return {"columns": columns, "rows": self.rows, "original": self.original, "notes": notes}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Schema":
+    def from_json(cls, saved: dict[str, Any]) -> Schema:
         def notes(owner: dict[str, Any]) -> tuple[Note, ...]:
             return tuple(Note(**each) for each in owner["notes"])
 
@@ -172,7 +170,7 @@ class Stripe:
     #: Where the gaps are, for the modelled columns that have any in these rows.
     gaps: dict[str, np.ndarray]
     #: The `id` columns under their names, the index, and whatever else must come back exactly.
-    carried: "pa.Table | None" = None
+    carried: pa.Table | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """How the lower layers hand out work without knowing who does it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any, Protocol
 
 
 class Mapper(Protocol):
@@ -12,7 +10,9 @@ class Mapper(Protocol):
     The function and items must pickle. Items are taken lazily, a few ahead of the results.
     """
 
-    def __call__(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]: ...
+    def __call__[Result](
+        self, function: Callable[[Any], Result], items: Iterable[Any], /
+    ) -> Iterator[Result]: ...
 
 
 #: Called with a stage's name, the units done and the units in all.

@@ -5,14 +5,13 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
 
 from micefleet import logs
 from micefleet.records import to_records
 from micefleet.tasks import Progress
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def show(text: str) -> None:
@@ -24,7 +23,7 @@ def show_json(content: Any) -> None:
     print(json.dumps(content, indent=1, allow_nan=False))
 
 
-def show_frame(frame: "pd.DataFrame", as_json: bool = False) -> None:
+def show_frame(frame: pd.DataFrame, as_json: bool = False) -> None:
     if as_json:
         show_json(to_records(frame))
     else:

@@ -33,7 +33,7 @@ from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
 from micefleet.store.layout import RunSpec
-from micefleet.tasks import Pending, Result
+from micefleet.tasks import Pending
 from micefleet.version import __version__
 
 _LOOK_SECONDS = 1.0
@@ -67,7 +67,7 @@ async def _halt(keys: Sequence[str], token: str | None, dask_worker: Worker) -> 
     make_room()
 
 
-def _with_room(function: Callable[[Any], Result], item: Any) -> Result:
+def _with_room[Result](function: Callable[[Any], Result], item: Any) -> Result:
     limit = memory_limit(get_worker())
     if limit and limit < _TIGHT_BYTES:
         # Arrow's own allocator keeps hundreds of megabytes that only the thread that took them can return.
@@ -101,7 +101,7 @@ class DaskWorkers:
         with dask.config.set(_LARGE_TASKS):
             return self.client.submit(partial(function, *arguments), key=f"{name}-{uuid4().hex}", pure=False)
 
-    def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
         name = getattr(getattr(function, "func", function), "__name__", "micefleet").strip("_")
         # Counted again each second, so that the backlog keeps an adaptive cluster growing.
         threads = lru_cache(1)(lambda moment: max(sum(self.client.nthreads().values()), 1))
@@ -124,7 +124,7 @@ class DaskWorkers:
             raise error
         return result
 
-    def next_of(self, results: SimpleQueue[Result]) -> Result:
+    def next_of[Result](self, results: SimpleQueue[Result]) -> Result:
         while True:
             with suppress(Empty):
                 return results.get(timeout=_LOOK_SECONDS)
@@ -194,7 +194,7 @@ class DaskWorkers:
             raise StoreError(
                 "Dask workers kept dying on one task; give them more memory, then run again to resume."
             ) from None
-        except (InputError, StoreError):
+        except InputError, StoreError:
             raise
         except CancelledError:
             raise StoreError(_LOST) from None

@@ -17,7 +17,7 @@ from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.store.layout import RunSpec
-from micefleet.tasks import Pending, Result
+from micefleet.tasks import Pending
 
 
 def _cancel(futures: Sequence[Any]) -> None:
@@ -65,7 +65,7 @@ class ThreadWorkers:
     def __init__(self) -> None:
         self.threads = machine_cores()
 
-    def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]:
         items, function = iter(items), single_threaded_blas()(function)
         if len(first := list(islice(items, 2))) < 2:
             yield from map(function, first)
@@ -84,7 +84,7 @@ class ThreadWorkers:
     def submit(self, work: Callable[[], Any]) -> Pending:
         return _Deferred(work)
 
-    def next_of(self, results: SimpleQueue[Result]) -> Result:
+    def next_of[Result](self, results: SimpleQueue[Result]) -> Result:
         return results.get()
 
     def is_loss(self, error: BaseException) -> bool:

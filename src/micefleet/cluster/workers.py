@@ -14,18 +14,18 @@ from micefleet.planning.footprint import Capacity
 from micefleet.sampler.plan import Plan
 from micefleet.settings import Cluster
 from micefleet.store.layout import RunSpec
-from micefleet.tasks import Pending, Result
+from micefleet.tasks import Pending
 
 
 class Workers(Protocol):
     #: A `distributed.Client`, or None for this process's threads.
     client: Any
 
-    def map(self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]: ...
+    def map[Result](self, function: Callable[[Any], Result], items: Iterable[Any], /) -> Iterator[Result]: ...
 
     def submit(self, work: Callable[[], Any]) -> Pending: ...
 
-    def next_of(self, results: SimpleQueue[Result]) -> Result:
+    def next_of[Result](self, results: SimpleQueue[Result]) -> Result:
         """Wait for what submitted work will put there, and log it if no worker is left to do so."""
 
     def capacity(self) -> Capacity: ...

@@ -131,7 +131,7 @@ class CurveField(Field):
     curves: tuple[Curve, ...]
 
     @classmethod
-    def of(cls, *curves: Curve) -> "CurveField":
+    def of(cls, *curves: Curve) -> CurveField:
         names = reduce(
             lambda left, right: tuple(f"{a}:{b}" for b in right for a in left), (c.names for c in curves)
         )

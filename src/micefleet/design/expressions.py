@@ -73,22 +73,22 @@ class Expression:
     _program: Node
 
     @classmethod
-    def bind(cls, text: str, schema: Schema) -> "Expression":
+    def bind(cls, text: str, schema: Schema) -> Expression:
         return cls.of(parse_expression(text), text, schema)
 
     @classmethod
-    def of(cls, node: Node, text: str, schema: Schema) -> "Expression":
+    def of(cls, node: Node, text: str, schema: Schema) -> Expression:
         while node.operation == "I":
             node = node.operands[0]
         return cls(text, node.columns, node.operation in _CONDITIONS, _Binder(text, schema).number(node))
 
     @classmethod
-    def working(cls, text: str, program: Node) -> "Expression":
+    def working(cls, text: str, program: Node) -> Expression:
         """From a tree that is already on working values: it reads a category as its codes."""
         return cls(text, program.columns, False, program)
 
     @classmethod
-    def lookup(cls, text: str, source: str, entries: np.ndarray) -> "Expression":
+    def lookup(cls, text: str, source: str, entries: np.ndarray) -> Expression:
         """The entry for each level of `source`."""
         return cls.working(text, Node("look up", (Node("column", value=source),), np.append(entries, np.nan)))
 
@@ -248,7 +248,7 @@ class _Binder:
     def _seconds(self, text: Any) -> float:
         try:
             moment = datetime.datetime.fromisoformat(text)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise self._error(f"{text!r} is not a date; write it like date('2024-01-31')") from None
         return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 

@@ -55,7 +55,7 @@ class Levels:
             codes = np.where(np.isnan(codes), np.nan, np.searchsorted(self.cuts, codes))
         return look_up(self.positions, codes)
 
-    def reference_first(self) -> "Levels":
+    def reference_first(self) -> Levels:
         order = np.argsort(np.arange(len(self.levels)) != self.reference, kind="stable")
         positions = look_up(np.append(np.argsort(order), np.nan), self.positions)
         return Levels(

@@ -68,7 +68,7 @@ class OrthogonalPolynomials:
     rows: int
 
     @classmethod
-    def over(cls, sample: np.ndarray, degree: int, rows: int) -> "OrthogonalPolynomials":
+    def over(cls, sample: np.ndarray, degree: int, rows: int) -> OrthogonalPolynomials:
         """With sums of squares of 1 over `rows` values that are distributed as `sample` is."""
         shifts, norms = [], [0.0]
         previous, current = np.zeros_like(sample), np.ones_like(sample)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise
 from micefleet.schema import Column, Kind, Margin
 
-Summary = TypeVar("Summary")
 #: Numbers, text and arrays by name, perhaps nested. Nothing else can be saved in a store.
 Record = dict[str, Any]
 # A share of the target's variance or deviance.
@@ -65,7 +64,7 @@ class Cases(NamedTuple):
         """The target's working values or level codes."""
         return self.column.take(self.rows)
 
-    def subset(self, chosen: np.ndarray | slice) -> "Cases":
+    def subset(self, chosen: np.ndarray | slice) -> Cases:
         return Cases(self.matrix[chosen], self.column)
 
 
@@ -93,7 +92,7 @@ class Training(Protocol):
     def starting(self) -> bool:
         """True in the first round of starting values, which later updates replace."""
 
-    def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
+    def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         """The sum over blocks of a picklable function, on all rows or a fair sample of about this share."""
 
     def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from micefleet.design.fields import Design
-from micefleet.methods.base import Cases, Draw, Recipients, Record, Summary, Target, Training
+from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training
 from micefleet.methods.levels import LevelMethod, Logistic, Multinomial
 from micefleet.numerics.noise import pick_levels
 from micefleet.schema import Column
@@ -23,7 +23,9 @@ def _as_levels(spikes: tuple[float, ...], cases: Cases) -> Cases:
     return Cases(cases.matrix, np.asarray(codes, np.int8))
 
 
-def _of_levels(spikes: tuple[float, ...], summarise: Callable[[Cases], Summary], cases: Cases) -> Summary:
+def _of_levels[Summary](
+    spikes: tuple[float, ...], summarise: Callable[[Cases], Summary], cases: Cases
+) -> Summary:
     return summarise(_as_levels(spikes, cases))
 
 
@@ -42,7 +44,7 @@ class _SpikeTraining:
     memory: Record
     starting: bool
 
-    def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
+    def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         return self.whole.total(partial(_of_levels, self.spikes, summarise), share)
 
     def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:

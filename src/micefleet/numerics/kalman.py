@@ -48,7 +48,7 @@ class States:
     #: How much of the last state's variance it lacks as a group opens.
     settled: np.ndarray
 
-    def prior(self, groups: int) -> "Known":
+    def prior(self, groups: int) -> Known:
         known = Known.nothing(groups, len(self.levels))
         known.explained[:, -1, -1] = self.settled[0]
         return known
@@ -63,7 +63,7 @@ class Known:
     explained: np.ndarray
 
     @classmethod
-    def nothing(cls, groups: int, states: int) -> "Known":
+    def nothing(cls, groups: int, states: int) -> Known:
         return cls(np.zeros((groups, states)), np.zeros((groups, states, states)))
 
 

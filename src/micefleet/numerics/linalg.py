@@ -23,7 +23,7 @@ class Cholesky:
     @classmethod
     def of(
         cls, matrix: np.ndarray, allowed: np.ndarray | None = None, dependent: float = DEPENDENT
-    ) -> "Cholesky":
+    ) -> Cholesky:
         """Among dependent parameters the first, usually the intercept, is always kept."""
         diagonal = matrix.diagonal()
         active = np.flatnonzero(diagonal > 0 if allowed is None else allowed & (diagonal > 0))

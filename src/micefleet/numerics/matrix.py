@@ -45,7 +45,7 @@ class Packed:
     flags: np.ndarray
 
     @classmethod
-    def of(cls, numbers: np.ndarray) -> "Packed":
+    def of(cls, numbers: np.ndarray) -> Packed:
         return cls(numbers, _NO_FLAGS)
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class Packed:
     def row_bytes(self) -> int:
         return self.numbers.shape[1] * self.numbers.itemsize + self.flags.shape[1]
 
-    def take(self, rows: np.ndarray) -> "Packed":
+    def take(self, rows: np.ndarray) -> Packed:
         return Packed(self.numbers.take(rows, axis=0), self.flags.take(rows, axis=0))
 
     def write(self, rows: np.ndarray, slot: int, cells: np.ndarray, change: np.ndarray = UNTRACKED) -> None:
@@ -77,11 +77,11 @@ class Matrix:
     slots: np.ndarray
 
     @classmethod
-    def whole(cls, x: Packed, slots: np.ndarray) -> "Matrix":
+    def whole(cls, x: Packed, slots: np.ndarray) -> Matrix:
         return cls(x, np.arange(len(x), dtype=np.int32), slots)
 
     @classmethod
-    def of(cls, dense: np.ndarray) -> "Matrix":
+    def of(cls, dense: np.ndarray) -> Matrix:
         """A float64 copy of an array of shape (rows, columns)."""
         numbers = np.zeros((len(dense), padded(dense.shape[1])))
         numbers[:, : dense.shape[1]] = dense
@@ -90,7 +90,7 @@ class Matrix:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, chosen: slice | np.ndarray) -> "Matrix":
+    def __getitem__(self, chosen: slice | np.ndarray) -> Matrix:
         return Matrix(self.x, self.rows[chosen], self.slots)
 
     def tiles(self) -> Iterator[slice]:
@@ -104,11 +104,11 @@ class Matrix:
         kernels.take(self.x.numbers, self.x.flags, self.rows, self.slots, out)
         return out
 
-    def compact(self) -> "Matrix":
+    def compact(self) -> Matrix:
         """Kernels read whole rows, so a few columns of a very wide design are better copied out."""
         return self._copied() if 8 * padded(len(self.slots)) < self.x.width else self
 
-    def _copied(self) -> "Matrix":
+    def _copied(self) -> Matrix:
         return Matrix.whole(Packed.of(self.dense(padded(len(self.slots)))), np.arange(len(self.slots)))
 
     def gram(self, weights: np.ndarray | None = None, *, precise: bool = True) -> np.ndarray:

@@ -103,7 +103,7 @@ class Noise:
         fill(np.uint64(derive_key(self.key, self.calls)), self.identities, *tables, out)
         return out
 
-    def branch(self, name: int | str, chosen: np.ndarray | slice = slice(None)) -> "Noise":
+    def branch(self, name: int | str, chosen: np.ndarray | slice = slice(None)) -> Noise:
         """An independent stream for some of the rows."""
         return Noise(derive_key(self.key, "branch", name), self.identities[chosen])
 

@@ -12,7 +12,7 @@ def add(left: Any, right: Any) -> Any:
     if left is None or right is None:
         return right if left is None else left
     if isinstance(left, tuple):
-        return tuple.__new__(type(left), map(add, left, right))
+        return tuple.__new__(type(left), map(add, left, right, strict=True))
     return left + right
 
 

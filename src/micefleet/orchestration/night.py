@@ -117,7 +117,7 @@ class Night:
         kept = not self.overwrite and self.partition.entry()
         try:
             models = pipeline.models_of(StoredRun(self.fitted, workers.client), workers)
-        except (InputError, DamageError):
+        except InputError, DamageError:
             if kept and self.is_current():
                 return True
             cause = f"The fit at {self.fitted} is gone or damaged."

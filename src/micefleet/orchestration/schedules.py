@@ -84,7 +84,7 @@ def _catch_up(job: Job, deployment: UUID) -> None:
     """Schedule the nights that fell due while Prefect's server was down: it plans only a few runs ahead."""
     try:
         finished = Ledger(job.name, str(job.output)).last_run().get("finished")
-    except (InputError, StoreError):
+    except InputError, StoreError:
         return
     if not (job.schedule and finished):
         return

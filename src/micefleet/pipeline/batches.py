@@ -29,7 +29,7 @@ class Batch:
         identities: np.ndarray,
         values: Mapping[str, np.ndarray],
         shift: float,
-    ) -> "Batch":
+    ) -> Batch:
         """`values` has the working values and the keys of groups. `shift` is from `calendar_shift`."""
         plan, kept = _keeping_labels(models, schema)
         seen = without_unseen(models, schema, values) | {name: values[name] for name in kept}

@@ -29,7 +29,7 @@ class Claim:
     known: RunSpec | None
 
     @classmethod
-    def on(cls, out: Location, table: Any, overwrite: bool) -> "Claim":
+    def on(cls, out: Location, table: Any, overwrite: bool) -> Claim:
         """Looks, and writes nothing."""
         preflight.require_apart(table, out)
         claimed = layout.is_claimed(out)

@@ -38,7 +38,7 @@ class Overlaps:
     gates: dict[str, Expression]
 
     @classmethod
-    def of(cls, encoder: Encoder, targets: Sequence[str], fits_on_all: bool) -> "Overlaps":
+    def of(cls, encoder: Encoder, targets: Sequence[str], fits_on_all: bool) -> Overlaps:
         margins, rules = encoder.margins, encoder.rules
         names = [name for name in targets if margins[name].missing and encoder.column(name)]
         missing = np.array([margins[name].missing for name in names])

@@ -32,7 +32,7 @@ class Sample(NamedTuple):
     values: dict[str, np.ndarray]
 
     @classmethod
-    def join(cls, parts: Sequence["Sample"]) -> "Sample":
+    def join(cls, parts: Sequence[Sample]) -> Sample:
         values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
         return cls(np.concatenate([part.places for part in parts]), values)
 

@@ -46,7 +46,7 @@ class Survey:
     @classmethod
     def of(
         cls, encoder: Encoder, targets: list[str], most: int | None, fit_where: Expression | None
-    ) -> "Survey":
+    ) -> Survey:
         schema, margins = encoder.schema, encoder.margins
         fields = {name: encoder.column(name) for name in encoder.predicting}
         candidates = {name: field for name, field in fields.items() if field and field.names}

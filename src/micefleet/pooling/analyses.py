@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from micefleet.design.terms import Term
 from micefleet.errors import InputError, suggestion
@@ -24,9 +25,6 @@ from micefleet.pooling.rubin import PoolingWarning, check_level, pool_estimates
 from micefleet.sampler.groups import Grouping
 from micefleet.tasks import Mapper
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 # Under this many rows, handing out the work takes longer than doing it.
 _FEW_ROWS = 5_000
 
@@ -42,7 +40,7 @@ class Analyses:
     def __init__(
         self,
         tables: Callable[[Sequence[str]], PoolableTables],
-        complete: Callable[[int], "pd.DataFrame"],
+        complete: Callable[[int], pd.DataFrame],
         mapper: Callable[[], AbstractContextManager[Mapper]],
         ignored_terms: Callable[[str, list[Term]], list[str]],
         grouping: Grouping | None = None,
@@ -59,7 +57,7 @@ class Analyses:
         groups: Asked = None,
         exponentiate: bool = False,
         level: float = 0.95,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         check_level(level)
         tables = self._poolable(formula)
         with self._workers() as mapper:
@@ -85,9 +83,7 @@ class Analyses:
         method: str = "D1",
         robust: bool = False,
         groups: Asked = None,
-    ) -> "pd.Series":
-        import pandas as pd
-
+    ) -> pd.Series:
         if method not in ("D1", "D3"):
             raise InputError(f"There is no test {method!r}; {suggestion(str(method), ['D1', 'D3'])}")
         if robust and method == "D3":
@@ -126,7 +122,7 @@ class Analyses:
         *,
         groups: Asked = None,
         level: float = 0.95,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         check_level(level)
         by = [by] if isinstance(by, str) else list(by or ())
         if columns is None:
@@ -142,12 +138,12 @@ class Analyses:
 
     def analyze(
         self,
-        function: Callable[["pd.DataFrame"], Any],
+        function: Callable[[pd.DataFrame], Any],
         *,
         df_complete: float | None = None,
         exponentiate: bool = False,
         level: float = 0.95,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         from micefleet.pooling.foreign_fits import estimates_of
 
         check_level(level)
@@ -207,6 +203,6 @@ class Analyses:
         return {"rows": [fit.rows for fit in fits], "rows_left_out": left_out, "ignored_terms": ignored}
 
 
-def _exponentiate(pooled: "pd.DataFrame") -> None:
+def _exponentiate(pooled: pd.DataFrame) -> None:
     with np.errstate(over="ignore"):
         pooled[["estimate", "ci_low", "ci_high"]] = np.exp(pooled[["estimate", "ci_low", "ci_high"]])

@@ -53,7 +53,7 @@ class Basis:
         """The map from coefficients of the coordinates to those of the constant and the design columns."""
         return np.vstack([self.loadings[0] - self.centre[:-1] @ self.loadings, self.loadings[1:]])
 
-    def within(self, directions: np.ndarray) -> "Basis":
+    def within(self, directions: np.ndarray) -> Basis:
         """The basis of a smaller model, spanned by orthonormal `directions`."""
         return dataclasses.replace(self, loadings=self.loadings @ directions, guess=self.guess @ directions)
 

@@ -32,7 +32,7 @@ def wald_test(estimates: np.ndarray, covariances: np.ndarray, df_complete: float
     if np.linalg.matrix_rank(within, hermitian=True) < k:
         raise InputError("The terms under test have no variance, as in a perfect fit; use a simpler model.")
     riv = (1 + 1 / m) * np.trace(np.linalg.solve(within, deviations.T @ deviations)) / ((m - 1) * k)
-    return _f_test(mean @ np.linalg.solve(within, mean), k, m, riv, df_complete)
+    return _f_test(float(mean @ np.linalg.solve(within, mean)), k, m, riv, df_complete)
 
 
 def _f_test(chi_square: float, k: int, m: int, riv: float, df_complete: float) -> Comparison:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, product
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+lazy import pandas as pd
 
 from micefleet.design.expressions import Expression, Values, modelled_column
 from micefleet.design.factors import Levels, bind_levels
@@ -21,9 +22,6 @@ from micefleet.pooling.rubin import as_frame, combine, t_quantile
 from micefleet.sampler.identities import keys_within
 from micefleet.schema import Margin, Schema
 from micefleet.tasks import Mapper
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_RESULT_ROWS = 200_000
 
@@ -44,7 +42,7 @@ class Summary:
     @classmethod
     def bind(
         cls, columns: Sequence[str], by: Sequence[str], schema: Schema, margins: Mapping[str, Margin]
-    ) -> "Summary":
+    ) -> Summary:
         def factor(text: str) -> Factor:
             node = Node("column", value=text) if text in schema else parse_expression(text)
             if not node.columns:
@@ -107,8 +105,8 @@ class Summary:
         if isinstance(subject, Levels):
             width = len(subject.levels)
             cells = group * width + subject.codes(values)
-            counts = np.bincount(cells[~np.isnan(cells)].astype(np.intp), minlength=self.groups * width)
-            counts = counts.reshape(self.groups, width)
+            known = cells[~np.isnan(cells)].astype(np.intp)
+            counts = np.bincount(known, minlength=self.groups * width).reshape(self.groups, width)
             rows = np.broadcast_to(counts.sum(axis=1, keepdims=True), counts.shape)
             shares = counts / np.maximum(rows, 1)
             return Moments(rows, shares, counts * (1 - shares))
@@ -191,9 +189,7 @@ def _cluster_squares(summary: Summary, imputation: int, totals: Iterator[np.ndar
 
 def pooled_means(
     tables: PoolableTables, summary: Summary, level: float, mapper: Mapper, clusters: Clusters | None
-) -> "pd.DataFrame":
-    import pandas as pd
-
+) -> pd.DataFrame:
     distinct, stripes = distinct_imputations(tables, summary.columns), tables.stripe_count
     parts = mapper(partial(summary.moments, tables), product(range(distinct), range(stripes)))
     each = [reduce(_merge, islice(parts, stripes)) for _ in range(distinct)] * (tables.m // distinct)

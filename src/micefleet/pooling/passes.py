@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from micefleet.tasks import Mapper
 
 #: A design up to this size is kept by the task that fits it. A larger one is read again at each pass.
 HELD_BYTES = 320 << 20
-
-Result = TypeVar("Result")
 
 
 class Tile(NamedTuple):
@@ -56,8 +54,8 @@ class AnalysisDesign:
                 y -= matrix.scores(basis.guess[None])[0]
             yield Tile(matrix, y), rows
 
-    def each(
-        self, job: Callable[["TableRows"], Result], imputations: Iterable[int], mapper: Mapper
+    def each[Result](
+        self, job: Callable[[TableRows], Result], imputations: Iterable[int], mapper: Mapper
     ) -> list[Result]:
         """Do a job on each table: a task apiece where that saves work, else a task per stripe and pass."""
         fits = self.tables.schema.rows * (padded(self.basis.width) + 2) * 8 <= HELD_BYTES
@@ -96,6 +94,8 @@ def _stripe_total(
     return reduce(add, map(summarise, design.blocks(imputation, stripe)), None)
 
 
-def _on_held_rows(job: Callable[[TableRows], Result], design: AnalysisDesign, imputation: int) -> Result:
+def _on_held_rows[Result](
+    job: Callable[[TableRows], Result], design: AnalysisDesign, imputation: int
+) -> Result:
     held = [list(design.blocks(imputation, stripe)) for stripe in range(design.tables.stripe_count)]
     return job(TableRows(design, imputation, map, held))

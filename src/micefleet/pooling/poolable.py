@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import product
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -45,10 +45,7 @@ class _HasFactors(Protocol):
     def factors(self) -> Iterable[object]: ...
 
 
-Bound = TypeVar("Bound", bound=_HasFactors)
-
-
-def bind_exactly(
+def bind_exactly[Bound: _HasFactors](
     bind: Callable[[Schema, Mapping[str, Margin]], Bound], tables: PoolableTables, mapper: Mapper
 ) -> Bound:
     """Bind so that a number which serves as levels has all its values, even rare or imputed ones.

@@ -31,7 +31,7 @@ class Regression:
     @classmethod
     def bind(
         cls, text: str, family: str, robust: bool, schema: Schema, margins: Mapping[str, Margin]
-    ) -> "Regression":
+    ) -> Regression:
         if family not in FAMILIES:
             raise InputError(f"There is no family {family!r}; {suggestion(str(family), FAMILIES)}")
         formula = parse_formula(text)

@@ -3,14 +3,12 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from micefleet.errors import InputError
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # Von Hippel's rule, for a standard error that changes by about this share when the table is imputed again.
 _STD_ERROR_VARIATION = 0.05
@@ -27,7 +25,7 @@ def pool_estimates(
     *,
     terms: Sequence[Any] | None = None,
     level: float = 0.95,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Combine estimates from m completed tables by Rubin's rules.
 
     Parameters
@@ -56,8 +54,6 @@ def pool_estimates(
     >>> float(pool_estimates([1.2, 0.9, 1.5], [0.25, 0.22, 0.31])["std_error"].round(3)[0])
     0.616
     """
-    import pandas as pd
-
     check_level(level)
     (points, labels), (spreads, spread_labels) = (
         _table(estimates, "estimates"),
@@ -98,9 +94,7 @@ def check_level(level: float) -> None:
         raise InputError(f"level must lie between 0 and 1, not {level!r}; for 95% intervals give 0.95.")
 
 
-def as_frame(columns: dict[str, np.ndarray], index: "pd.Index") -> "pd.DataFrame":
-    import pandas as pd
-
+def as_frame(columns: dict[str, np.ndarray], index: pd.Index) -> pd.DataFrame:
     return pd.DataFrame(np.column_stack(list(columns.values())), index, list(columns))
 
 
@@ -152,8 +146,6 @@ def t_quantile(df: np.ndarray, level: float) -> np.ndarray:
 
 def _table(given: Any, what: str) -> tuple[np.ndarray, list[Any] | None]:
     """As an array with a row for each imputation, and the terms' labels if it has any."""
-    import pandas as pd
-
     try:
         if isinstance(given, list | tuple) and given:
             if isinstance(given[0], pd.DataFrame):
@@ -161,7 +153,7 @@ def _table(given: Any, what: str) -> tuple[np.ndarray, list[Any] | None]:
             if isinstance(given[0], pd.Series | dict):
                 given = pd.DataFrame(list(given))
         array = np.asarray(given, np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(
             f"The {what} are not a table of numbers; give them as (imputations, terms)."
         ) from None

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+lazy import pandas as pd
 
 from micefleet import pipeline, tables
 from micefleet.cluster import connect
@@ -21,12 +23,8 @@ from micefleet.schema import Schema
 from micefleet.settings import Cluster, validate
 from micefleet.settings.read_options import Reading
 from micefleet.tasks import Progress
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from micefleet.diagnostics.evidence import Evidence
-    from micefleet.diagnostics.findings import Diagnostics
+lazy from micefleet.diagnostics.evidence import Evidence
+lazy from micefleet.diagnostics.findings import Diagnostics
 
 
 class Run:
@@ -60,7 +58,7 @@ class Run:
     def manifest(self) -> dict[str, Any]:
         return self._stored.manifest
 
-    def complete(self, imputation: int) -> "pd.DataFrame":
+    def complete(self, imputation: int) -> pd.DataFrame:
         """One completed table, numbered from 0, with the input's rows, order, index, names and dtypes."""
         return self._stored.complete(imputation)
 
@@ -111,7 +109,7 @@ class Run:
         groups: str | Sequence[str] | None = None,
         exponentiate: bool = False,
         level: float = 0.95,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Fit a regression to every completed table, and pool it by Rubin's rules.
 
         Parameters
@@ -154,7 +152,7 @@ class Run:
         method: str = "D1",
         robust: bool = False,
         groups: str | Sequence[str] | None = None,
-    ) -> "pd.Series":
+    ) -> pd.Series:
         """Test whether a model fits better than a smaller one, on the rows that the larger can use.
 
         Parameters
@@ -188,7 +186,7 @@ class Run:
         *,
         groups: str | Sequence[str] | None = None,
         level: float = 0.95,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Pool the means of numbers, and the shares of levels and conditions.
 
         Parameters
@@ -216,12 +214,12 @@ class Run:
 
     def analyze(
         self,
-        function: Callable[["pd.DataFrame"], Any],
+        function: Callable[[pd.DataFrame], Any],
         *,
         df_complete: float | None = None,
         exponentiate: bool = False,
         level: float = 0.95,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Pool a model of your own. Each completed table in turn is loaded whole into this process.
 
         Parameters
@@ -256,7 +254,7 @@ class Run:
         sweep: int | None = None,
         column: str | None = None,
         start: bool = False,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """A row for each update: its model, fitted and drawn parameters, and a summary of the values drawn.
 
         Sweeps count from 1. With `start`, the draws of starting values are included as sweep 0.
@@ -269,7 +267,7 @@ class Run:
         """A few lines on what was filled, and on every column that still has gaps, and why."""
         return summarise(self._stored.spec, self.manifest)
 
-    def diagnostics(self) -> "Diagnostics":
+    def diagnostics(self) -> Diagnostics:
         """Whether the chains `.converged`, and `.findings`, each with `.column`, `.code` and `.message`.
 
         Examples
@@ -311,7 +309,7 @@ class Run:
         """
         return self._stored.verify(chain)
 
-    def reconstruct(self, chain: int, sweep: int, column: str, rows: range | None = None) -> "pd.DataFrame":
+    def reconstruct(self, chain: int, sweep: int, column: str, rows: range | None = None) -> pd.DataFrame:
         """What one update of the audit log saw and did, found by replaying the chain up to it.
 
         Parameters
@@ -398,13 +396,13 @@ class Run:
         return render_summary(self.summary(), None if self._stored.spec.models else self._diagnostics)
 
     @cached_property
-    def _evidence(self) -> "Evidence":
+    def _evidence(self) -> Evidence:
         from micefleet.run.evidence_reader import gather
 
         return gather(self._stored)
 
     @cached_property
-    def _diagnostics(self) -> "Diagnostics":
+    def _diagnostics(self) -> Diagnostics:
         from micefleet.diagnostics.findings import diagnose
 
         with single_threaded_blas():

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
 
 from micefleet.cluster import Workers, connect
 from micefleet.cluster.thread_workers import ThreadWorkers
@@ -26,9 +28,6 @@ from micefleet.store.completed import CompletedTables
 from micefleet.store.layout import Prepared, RunSpec, find_manifest, plan_from_cells
 from micefleet.tables import to_pandas
 from micefleet.tasks import Mapper
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class StoredRun:
@@ -56,11 +55,11 @@ class StoredRun:
             return plan_for_gaps(plan, self.prepared.margins)
         return self.prepared.plan
 
-    def _trained(self) -> "StoredRun | None":
+    def _trained(self) -> StoredRun | None:
         """The run that filled these rows, if it is still where it was."""
         try:
             trained = StoredRun(Location.parse(self.manifest["applied"]["run"]), self.client)
-        except (InputError, StoreError):
+        except InputError, StoreError:
             return None
         return trained if fit_digest(trained) == self.spec.models else None
 
@@ -73,7 +72,7 @@ class StoredRun:
         """A store with no plan has none, and is spared making one."""
         return self.prepared.plan.grouping if self.prepared.stores_plan else None
 
-    def complete(self, imputation: int) -> "pd.DataFrame":
+    def complete(self, imputation: int) -> pd.DataFrame:
         read = partial(self.tables.stripe, self.chain_number(imputation))
         return to_pandas(self.tables.schema, list(ThreadWorkers().map(read, range(self.tables.stripe_count))))
 

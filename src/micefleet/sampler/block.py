@@ -81,7 +81,7 @@ class Observed:
     @classmethod
     def of(
         cls, plan: Plan, number: int, identities: np.ndarray, values: dict[str, np.ndarray], space: Space
-    ) -> "Observed":
+    ) -> Observed:
         """In a grouped plan, `values` must have the keys of its ids too."""
         values = values | {
             name: keep(space, as_held(plan.schema[name], cells))
@@ -136,7 +136,7 @@ def as_working(values: np.ndarray) -> np.ndarray:
 class Current(dict[str, np.ndarray]):
     """Current working values in some rows of a block, fetched on demand. Set a column to try a change."""
 
-    def __init__(self, block: "Block", rows: np.ndarray | None = None) -> None:
+    def __init__(self, block: Block, rows: np.ndarray | None = None) -> None:
         self.block, self.rows = block, rows
 
     def observed(self, name: str) -> np.ndarray:
@@ -147,7 +147,7 @@ class Current(dict[str, np.ndarray]):
     def size(self) -> int:
         return len(self.block.x if self.rows is None else self.rows)
 
-    def part(self, chosen: np.ndarray) -> "Current":
+    def part(self, chosen: np.ndarray) -> Current:
         """A copy of the rows at these places, with the changes that were set."""
         part = Current(self.block, chosen if self.rows is None else self.rows[chosen])
         part.update({name: values[chosen] for name, values in self.items()})
@@ -301,7 +301,9 @@ class Block:
                 if summary.kind == "mean" and summary.level == len(groups.starts) - 1 and self.fits_on_all:
                     sums = self.sums.current
                     means = sums[:, span.start : span.stop].T / sums[:, 0]
-                    changes.append(np.array(list(map(self.sums.write, design.spans[number], means))))
+                    changes.append(
+                        np.array(list(map(self.sums.write, design.spans[number], means, strict=True)))
+                    )
                     continue
                 rows = np.arange(len(self.x), dtype=np.int32) if summary.kind == "mean" else groups.order
                 cells = Matrix(self.x, rows, np.arange(span.start, span.stop)).dense().T

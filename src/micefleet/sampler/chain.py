@@ -12,7 +12,6 @@ import numpy as np
 from micefleet.design.fields import Design
 from micefleet.methods import Cases, Draw, Record, Target, method_named
 from micefleet.methods.analysis import draw_analysis
-from micefleet.methods.base import Summary
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.effects import EffectsQuery, draw_mixed_model
@@ -129,7 +128,7 @@ class Chain:
         fill = Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
         return with_enough_donors(fill, self.plan, self.ask)
 
-    def _draw_effects(self, step: Step, owner: str, training: "_Training") -> list[Record]:
+    def _draw_effects(self, step: Step, owner: str, training: _Training) -> list[Record]:
         """Put a step's group effects in the design, and return the models that they came from."""
         models, rng = [], training.rng
 
@@ -157,7 +156,7 @@ class Chain:
 
     def _training(
         self, step: Step, owner: str, rng: np.random.Generator, sweep: int, repeat: int
-    ) -> "_Training":
+    ) -> _Training:
         starting, completed = not (sweep or repeat), step.fits_completed and sweep > 0
         memory = {} if starting else self._memories.setdefault(owner, {})
         return _Training(self, step.target, self.plan.design, step.slots, rng, memory, starting, completed)
@@ -231,7 +230,7 @@ class _Training:
     starting: bool
     completed: bool
 
-    def total(self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
+    def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         return self.chain.ask(
             Query(self.target.column.name, self.slots, summarise, self.completed, share=share)
         )

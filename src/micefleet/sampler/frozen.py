@@ -107,7 +107,7 @@ def _couplings(plan: Plan, cross: np.ndarray) -> np.ndarray:
         covariance / np.outer(spread, spread) + np.eye(len(slots)) * (1e-6 + (len(slots) / cross[0, 0]) ** 2)
     )
     firsts = widths.cumsum() - widths
-    for run in map(slice, firsts, firsts + widths):
+    for run in map(slice, firsts, firsts + widths, strict=True):
         whitening = np.linalg.inv(np.linalg.cholesky(precision[run, run]))
         precision[run] = whitening @ precision[run]
         precision[:, run] = precision[:, run] @ whitening.T
@@ -135,7 +135,7 @@ class FrozenChain:
             tiers[squares.max(axis=0) > (_TWINS * _GRAIN) ** 2] = 3
         return tiers
 
-    def fill(self, rows: "NewRows") -> dict[str, np.ndarray]:
+    def fill(self, rows: NewRows) -> dict[str, np.ndarray]:
         """The value in each gap of each column."""
         tiers = self.sweeps(rows.step_gaps)
         imputed = {name: np.empty(len(gaps)) for name, gaps in rows.gaps.items()}

@@ -76,7 +76,7 @@ class Groups:
         identities: np.ndarray,
         values: Values,
         keep: Callable[[np.ndarray], np.ndarray],
-    ) -> "Groups":
+    ) -> Groups:
         keys = [values[key_of(name)] for name in grouping.ids] or [np.zeros(len(identities))]
         if len(keys) == 2:
             # An inner id that is known keeps its rows together, even where the outer is missing.

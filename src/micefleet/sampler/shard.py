@@ -85,7 +85,7 @@ class Entries:
     ranks: np.ndarray
     values: np.ndarray
 
-    def __add__(self, other: "Entries") -> "Entries":
+    def __add__(self, other: Entries) -> Entries:
         own = self.ranks <= other.ranks
         return Entries(np.where(own, self.ranks, other.ranks), np.where(own, self.values, other.values))
 
@@ -180,7 +180,7 @@ class Extremes:
     low: float
     high: float
 
-    def __add__(self, other: "Extremes") -> "Extremes":
+    def __add__(self, other: Extremes) -> Extremes:
         return Extremes(min(self.low, other.low), max(self.high, other.high))
 
 

@@ -77,7 +77,7 @@ class Schedule(StrictModel):
     def _known_zone(cls, name: str) -> str:
         try:
             ZoneInfo(name)
-        except (KeyError, ValueError, OSError):
+        except KeyError, ValueError, OSError:
             remedy = suggestion(name, sorted(available_timezones()))
             raise ValueError(f"there is no time zone {name!r}; {remedy}") from None
         return name

@@ -84,6 +84,6 @@ class Reading(StrictModel):
     def _known(cls, encoding: str) -> str:
         try:
             "a".encode(encoding)
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             raise ValueError(f"{encoding!r} is no text encoding; try utf-8, cp1252 or utf-16") from None
         return encoding

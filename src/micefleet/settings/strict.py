@@ -1,7 +1,7 @@
 """Strict settings models, and their errors as one sentence."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -23,10 +23,7 @@ class StrictModel(BaseModel):
         return given
 
 
-AnyModel = TypeVar("AnyModel", bound=StrictModel)
-
-
-def validate(model: type[AnyModel], given: Mapping[str, Any]) -> AnyModel:
+def validate[AnyModel: StrictModel](model: type[AnyModel], given: Mapping[str, Any]) -> AnyModel:
     try:
         return model.model_validate(given)
     except ValidationError as error:

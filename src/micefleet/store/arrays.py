@@ -75,7 +75,7 @@ class Array:
             if self.compressed:
                 content = pa.decompress(content, self.chunk * np.dtype(self.dtype).itemsize, "zstd")
             return np.frombuffer(memoryview(content).toreadonly(), self.dtype, self.chunk)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             raise damaged(store, key, "cannot be decoded") from None
 
     def write(self, store: Location, values: Any, *index: int) -> None:

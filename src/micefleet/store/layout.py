@@ -83,7 +83,7 @@ class RunSpec:
         store.put(_IDENTITY, json.dumps(fields).encode())
 
     @classmethod
-    def find(cls, store: Location) -> "RunSpec | None":
+    def find(cls, store: Location) -> RunSpec | None:
         if (saved := _find_json(store, _IDENTITY, migration.spec)) is None:
             return None
         schema, geometry = Schema.from_json(saved["schema"]), Geometry(**saved["geometry"])
@@ -93,7 +93,7 @@ class RunSpec:
         )
 
     @classmethod
-    def load(cls, store: Location) -> "RunSpec":
+    def load(cls, store: Location) -> RunSpec:
         if (spec := cls.find(store)) is None:
             raise damaged(store, _IDENTITY, "is missing")
         return spec
@@ -126,7 +126,7 @@ class Prepared:
         save_record(store, _PREPARED, self.to_record())
 
     @classmethod
-    def load(cls, store: Location, mapper: Mapper = map) -> "Prepared":
+    def load(cls, store: Location, mapper: Mapper = map) -> Prepared:
         """Format 1 has no plan. When one is first needed, `mapper` reads the observed cells to make it."""
         saved = load_record(store, _PREPARED)
         if "format" in saved:
@@ -156,7 +156,7 @@ def _find_json(store: Location, key: str, migrate: Callable[[Any], Any]) -> Any:
         saved = json.loads(content)
         if saved["format"] <= FORMAT:
             return migrate(saved) if saved["format"] == 1 else saved
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise damaged(store, key, "is not readable") from None
     raise InputError(
         f"{store} has format {saved['format']}, but this release reads up to {FORMAT}; upgrade micefleet."

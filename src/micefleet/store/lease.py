@@ -95,7 +95,7 @@ def hold(store: Location) -> Iterator[Lease]:
                 writable.put(lease.key, lease.content(number))
         except LeaseLost:
             lost.set()
-        except (StoreError, InputError):
+        except StoreError, InputError:
             pass
 
     def keep_beating() -> None:

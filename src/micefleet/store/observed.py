@@ -291,5 +291,5 @@ def read_carried(store: Location, stripe: int, names: Sequence[str] | None = Non
     content = pa.BufferReader(pa.py_buffer(fetch(store, carried_key(stripe))))
     try:
         return pq.ParquetFile(content, page_checksum_verification=True).read(names)
-    except (OSError, pa.ArrowException):
+    except OSError, pa.ArrowException:
         raise damaged(store, carried_key(stripe), "is not whole") from None

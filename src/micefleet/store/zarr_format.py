@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import zarr
@@ -18,8 +18,7 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from zarr.errors import ZarrUserWarning
 from zarr.storage import MemoryStore, StorePath
 
-if TYPE_CHECKING:
-    from micefleet.store.arrays import Array
+lazy from micefleet.store.arrays import Array
 
 #: What Zarr raises on metadata or a chunk that it cannot make sense of.
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError)
@@ -50,16 +49,16 @@ def _store_of(objects: Mapping[str, Any]) -> MemoryStore:
     return MemoryStore({key: buffer.from_bytes(content) for key, content in objects.items()})
 
 
-def _one_chunk(array: "Array", store: MemoryStore) -> Any:
+def _one_chunk(array: Array, store: MemoryStore) -> Any:
     metadata = bare_metadata(array.dtype, array.compressed, (("entry", array.chunk),), array.chunk)
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(store), {"write_empty_chunks": True}))
 
 
-def _only_chunk(array: "Array") -> str:
+def _only_chunk(array: Array) -> str:
     return array.key(0).rpartition("/")[2]
 
 
-def encode(array: "Array", values: Any) -> bytes:
+def encode(array: Array, values: Any) -> bytes:
     """A chunk that starts with these values."""
     objects: dict[str, Any] = {}
     chunk = _one_chunk(array, MemoryStore(objects))
@@ -67,7 +66,7 @@ def encode(array: "Array", values: Any) -> bytes:
     return objects[_only_chunk(array)].to_bytes()
 
 
-def decode(array: "Array", content: Any) -> np.ndarray:
+def decode(array: Array, content: Any) -> np.ndarray:
     return _one_chunk(array, _store_of({_only_chunk(array): content}))[:]
 
 
@@ -87,7 +86,7 @@ def _quiet_and_compact() -> Iterator[None]:
         yield
 
 
-def documents(groups: Mapping[str, Mapping[str, Any]], arrays: Iterable["Array"]) -> dict[str, bytes]:
+def documents(groups: Mapping[str, Mapping[str, Any]], arrays: Iterable[Array]) -> dict[str, bytes]:
     """By key, the `zarr.json` of these arrays, of groups with these attributes, and of the root.
 
     The root and the groups just below it hold a copy of all below them, so that readers need no listing.

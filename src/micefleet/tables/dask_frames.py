@@ -37,7 +37,7 @@ def open_dask(frame: Any) -> Source:
 def _current_client() -> Any:
     try:
         return sys.modules["distributed"].default_client()
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
 
 

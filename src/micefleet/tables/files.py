@@ -205,7 +205,7 @@ def _entry(folder: Location, key: str) -> Entry | None:
         path = Path(folder.url, key)
         try:
             status = path.stat()
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
         return Entry(key, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}") if path.is_file() else None
     try:

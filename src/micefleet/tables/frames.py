@@ -72,7 +72,7 @@ def unpack_index(packed: dict[str, Any]) -> pd.Index:
     if "range" in packed:
         return _index_from([pd.RangeIndex(*packed["range"])], packed)
     table = arrays.from_bytes(base64.b64decode(packed["levels"]))
-    return _index_from(list(map(_from_arrow, table.columns, packed["forms"])), packed)
+    return _index_from(list(map(_from_arrow, table.columns, packed["forms"], strict=True)), packed)
 
 
 def _index_note(index: pd.Index) -> dict[str, Any]:

@@ -2,18 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
+lazy import pandas as pd
 
 from micefleet.schema import Column, Schema, Stripe
 from micefleet.tables import arrays
 from micefleet.tables.stripes import exact_copy_name, saved_layout
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def to_arrow(schema: Schema, stripe: Stripe) -> pa.Table:
@@ -35,10 +32,8 @@ def to_arrow(schema: Schema, stripe: Stripe) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=layout)
 
 
-def to_pandas(schema: Schema, stripes: Sequence[Stripe]) -> "pd.DataFrame":
+def to_pandas(schema: Schema, stripes: Sequence[Stripe]) -> pd.DataFrame:
     """Consecutive stripes as one DataFrame with the input's index, labels and dtypes."""
-    import pandas as pd
-
     from micefleet.tables import frames
 
     table = arrays.stack([to_arrow(schema, stripe) for stripe in stripes])

@@ -69,7 +69,7 @@ def portable(table: pa.Table, lake: bool) -> pa.Table:
             cells = pc.subtract(cells, nanoseconds(cells).cast(pa.int64()).view(pa.duration("ns")))
         try:
             table = table.set_column(position, field.name, cells.cast(kind))
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        except pa.ArrowInvalid, pa.ArrowNotImplementedError:
             raise InputError(
                 f"Column {field.name!r} is {field.type}, and Spark reads no type that holds its values; "
                 "export as CSV."

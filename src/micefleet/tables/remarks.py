@@ -1,14 +1,12 @@
 """Notes on how text was read, wherever another route or another reader could take it otherwise."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from micefleet.errors import counted
 from micefleet.notes import Note
-
-if TYPE_CHECKING:
-    from micefleet.tables.text.census import Census
-    from micefleet.tables.text.header import Header
+lazy from micefleet.tables.text.census import Census
+lazy from micefleet.tables.text.header import Header
 
 _QUOTINGS = {
     "backslash": "a backslash is taken to escape a quote, as Spark writes",
@@ -24,7 +22,7 @@ def on_quoting(guessed: Collection[str | None]) -> tuple[Note, ...]:
     )
 
 
-def on_rows(headers: Collection["Header"], blank_rows: int) -> tuple[Note, ...]:
+def on_rows(headers: Collection[Header], blank_rows: int) -> tuple[Note, ...]:
     notes = []
     if titles := max((header.titles for header in headers), default=0):
         text = f"left out as a title: {counted(titles, 'row')} above the column names (see read.header_row)"
@@ -42,7 +40,7 @@ def on_rows(headers: Collection["Header"], blank_rows: int) -> tuple[Note, ...]:
     return tuple(notes)
 
 
-def on_labels(seen: "Census", spelling: dict[str, Any], unremarkable: Collection[str]) -> list[Note]:
+def on_labels(seen: Census, spelling: dict[str, Any], unremarkable: Collection[str]) -> list[Note]:
     """Of a column that is read as text. `unremarkable` are the gap marks whose meaning is not in doubt."""
     notes, marks = [], sorted(seen.marks.keys() - {*unremarkable, "None"})
     if gaps := [mark for mark in marks if mark in spelling["gaps"]]:
@@ -59,7 +57,7 @@ def on_labels(seen: "Census", spelling: dict[str, Any], unremarkable: Collection
     return notes
 
 
-def on_held_text(seen: "Census", spelling: dict[str, Any], declared: bool) -> list[Note]:
+def on_held_text(seen: Census, spelling: dict[str, Any], declared: bool) -> list[Note]:
     """Of a text column in a table that has types. `declared` says that its kind was not left to us."""
     counts, notes = seen.counts, []
     if spelling["type"] != "text":

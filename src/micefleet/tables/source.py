@@ -28,7 +28,7 @@ class Piece(Protocol):
     @property
     def file_name(self) -> str: ...
 
-    def cut(self, start: int, stop: int) -> "tuple[Piece, int, int]":
+    def cut(self, start: int, stop: int) -> tuple[Piece, int, int]:
         """What a worker needs to read these rows, and where in it they lie."""
 
     def read(self, start: int, stop: int, spellings: Spellings, again: bool) -> pa.Table:
@@ -98,7 +98,7 @@ def _fit(table: pa.Table, layout: pa.Schema) -> pa.Table:
             column = pa.nulls(len(column), wanted.type)
         try:
             columns.append(column if column.type == wanted.type else column.cast(wanted.type))
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        except pa.ArrowInvalid, pa.ArrowNotImplementedError:
             raise InputError(
                 f"Column {wanted.name!r} is {column.type} in one part of the input and cannot be read as "
                 f"{wanted.type}, as it is elsewhere; give it one type throughout."
@@ -130,7 +130,7 @@ class Source:
     stamp: str | None = None
     local_paths: list[str] = field(default_factory=list)
     #: Text files: settles types and spellings, given the settings and those of a training table.
-    spell: Callable[["Source", Settings, Spellings], Spelled] | None = None
+    spell: Callable[[Source, Settings, Spellings], Spelled] | None = None
     notes: tuple[Note, ...] = ()
 
     @cached_property
@@ -206,7 +206,7 @@ def _common_type(name: str, given: list[pa.DataType]) -> pa.DataType:
             common = pa.unify_schemas(
                 [pa.schema([(name, kind)]) for kind in plain], promote_options="permissive"
             )[0].type
-    except (pa.ArrowTypeError, pa.ArrowInvalid):
+    except pa.ArrowTypeError, pa.ArrowInvalid:
         listed = " and ".join(sorted(set(map(str, plain))))
         raise InputError(
             f"Column {name!r} is {listed} in different parts of the input; give it one type."

@@ -43,7 +43,7 @@ class Tally:
     #: Some of the labels, however many there are.
     examples: list[Label] = field(default_factory=list)
 
-    def add(self, later: "Tally") -> None:
+    def add(self, later: Tally) -> None:
         self.infinite, self.undeclared = self.infinite or later.infinite, self.undeclared or later.undeclared
         if later.low is not None:
             self._add_numbers(later)
@@ -55,7 +55,7 @@ class Tally:
         self.examples = list(dict.fromkeys(self.examples + later.examples))[:_PROBE]
         self.dictionaries += [each for each in later.dictionaries if each not in self.dictionaries]
 
-    def _add_numbers(self, later: "Tally") -> None:
+    def _add_numbers(self, later: Tally) -> None:
         if self.low is None:
             self.low, self.high, self.step = later.low, later.high, later.step
             self.sample, self.counts = later.sample, later.counts

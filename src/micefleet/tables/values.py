@@ -84,7 +84,7 @@ def as_label(given: Label, arrow_type: pa.DataType) -> Label | None:
         if types.is_floating(arrow_type):
             return float(np.dtype(f"f{arrow_type.byte_width}").type(given))
         return pa.array([text]).cast(arrow_type).cast(pa.string())[0].as_py()
-    except (ValueError, pa.ArrowNotImplementedError):
+    except ValueError, pa.ArrowNotImplementedError:
         return None
 
 

@@ -45,7 +45,9 @@ def test_holding_or_streaming_rows_on_other_workers_changes_no_bit(family, outco
     monkeypatch.setattr(analyses, "_FEW_ROWS", 0)
     for limit in (passes.HELD_BYTES, 0):
         monkeypatch.setattr(passes, "HELD_BYTES", limit)
-        assert all(map(lambda a, b: a.equals(b), results(Completed(FRAMES, mapper=remote)), expected))
+        assert all(
+            map(lambda a, b: a.equals(b), results(Completed(FRAMES, mapper=remote)), expected, strict=True)
+        )
 
 
 @every_family

@@ -46,7 +46,7 @@ class _Roll:
     values: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, keys: np.ndarray, values: Values) -> "_Roll":
+    def of(cls, keys: np.ndarray, values: Values) -> _Roll:
         order = np.argsort(keys, kind="stable")
         firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         kept = {}
@@ -56,7 +56,7 @@ class _Roll:
                 kept[name] = low
         return cls(keys[order[firsts]], kept)
 
-    def __add__(self, other: "_Roll") -> "_Roll":
+    def __add__(self, other: _Roll) -> _Roll:
         places = np.searchsorted(self.keys, other.keys)
         known = np.append(self.keys, -1)[places] == other.keys
         kept = {}

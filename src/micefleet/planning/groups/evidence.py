@@ -197,7 +197,7 @@ class Evidence:
             return False
         _, ranks, counts = np.unique(cells, return_inverse=True, return_counts=True)
         if self.schema[name].kind == "nominal":
-            apart, usual = np.count_nonzero(np.diff(ranks)), len(cells) - counts @ counts / len(cells)
+            apart, usual = np.count_nonzero(np.diff(ranks)), len(cells) - float(counts @ counts) / len(cells)
         else:
             apart, usual = np.square(np.diff(ranks)).sum(), 2 * len(cells) * ranks.var()
         return bool(apart > 0.5 * usual and np.count_nonzero(np.diff(ranks)) >= FEWEST_GROUPS)

@@ -28,7 +28,7 @@ class Measures:
     @classmethod
     def of(
         cls, schema: Schema, values: Values, without: Collection[str] = (), extra: Sequence[np.ndarray] = ()
-    ) -> "Measures":
+    ) -> Measures:
         """Of a wide table, only some columns, the incomplete first. `extra` are further predictors."""
         rows = len(next(iter(values.values())))
         columns = sorted((each for each in schema.modelled if each.name not in without), key=_is_complete)

@@ -70,11 +70,11 @@ class Quota:
     time: str | None = None
     moments: tuple[float, ...] = ()
 
-    def of(self, values: Values, start: int) -> "Taken":
+    def of(self, values: Values, start: int) -> Taken:
         places = np.arange(start, start + len(next(iter(values.values()))))
         return self.cut(Sample(places, dict(values)))
 
-    def cut(self, sample: Sample) -> "Taken":
+    def cut(self, sample: Sample) -> Taken:
         chance = scrambled(sample.places)
         keys = [sample.values[key_of(name)] for name in self.ids] or [np.zeros(len(chance))]
         keys = [np.where(np.isnan(each), chance, each) for each in keys]
@@ -108,7 +108,7 @@ class Taken:
     quota: Quota
     sample: Sample
 
-    def __add__(self, other: "Taken") -> "Taken":
+    def __add__(self, other: Taken) -> Taken:
         return self.quota.cut(Sample.join([self.sample, other.sample]))
 
 

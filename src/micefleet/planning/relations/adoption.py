@@ -156,7 +156,7 @@ def _tally(
     def of(relation: Relation, values: Values) -> Any:
         if relation.kind == "lookup":
             return Pairs.of(values[relation.columns[1]], values[relation.columns[0]])
-        counts = [np.count_nonzero(breaches(relation, schema, values))]
+        counts = [int(np.count_nonzero(breaches(relation, schema, values)))]
         if relation.kind == "one_hot":
             codes = np.nan_to_num(_which(relation, schema).evaluate(values), nan=len(relation.columns))
             counts += np.bincount(codes.astype(np.intp), minlength=len(relation.columns) + 1).tolist()

@@ -96,7 +96,7 @@ class Pairs:
     counts: np.ndarray
 
     @classmethod
-    def of(cls, codes: np.ndarray, values: np.ndarray, counts: np.ndarray | None = None) -> "Pairs":
+    def of(cls, codes: np.ndarray, values: np.ndarray, counts: np.ndarray | None = None) -> Pairs:
         both = np.flatnonzero(~np.isnan(codes + values))
         levels, values = codes[both].astype(np.intp), values[both]
         counts = np.ones(len(both)) if counts is None else counts[both]
@@ -113,7 +113,7 @@ class Pairs:
             np.concatenate([totals[seen], np.bincount(places, counts[odd])]),
         )
 
-    def __add__(self, other: "Pairs") -> "Pairs":
+    def __add__(self, other: Pairs) -> Pairs:
         return Pairs.of(*(np.append(vars(self)[key], vars(other)[key]) for key in vars(self)))
 
     def entries(self, size: int) -> np.ndarray:

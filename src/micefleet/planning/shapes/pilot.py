@@ -40,7 +40,7 @@ class Pilot:
         self,
         plan: Plan,
         observed: Observed,
-        earlier: "Pilot | None",
+        earlier: Pilot | None,
         changed: Collection[str],
         matched: Collection[str],
     ) -> None:

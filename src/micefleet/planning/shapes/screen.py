@@ -44,7 +44,7 @@ class Screen:
     def _make_stack(self, name: str) -> _Stack:
         cells = {kind: curve(self._current[name]) for kind, curve in self._candidates(name).curves.items()}
         ends = np.cumsum([1, *map(len, cells.values())]).tolist()
-        spans = dict(zip(cells, map(slice, ends, ends[1:]), strict=True))
+        spans = dict(zip(cells, map(slice, ends[:-1], ends[1:], strict=True), strict=True))
         stack, units = np.concatenate([np.ones((1, self.size), np.float32), *cells.values()]), []
         if len(cells) > 1:
             gram = gram_of(stack) / self.size

@@ -39,7 +39,7 @@ def search(look: Look, first: bool) -> None:
         return
     if rows < 10 or slots == 1:
         return
-    events = rows - np.bincount(look.cases.y).max() if column.categorical else rows
+    events = rows - int(np.bincount(look.cases.y).max()) if column.categorical else rows
     # The methods shrink their slopes from about here, by the rows of the whole table.
     unshrunk = (0.45 * rows if method.has_sigma else 0.2 * events) * max(target.margin.observed / rows, 1)
     if slots > unshrunk and target.method != MATCHING:

@@ -21,12 +21,12 @@ class Stored:
     name: str
     type: pa.DataType
     identity: Identity
-    children: tuple["Stored", ...] = ()
+    children: tuple[Stored, ...] = ()
     #: Its value in files that were written before it was added.
     default: Any = None
 
     @classmethod
-    def of(cls, field: pa.Field, identify: Callable[[pa.Field], tuple[Identity, Any]]) -> "Stored":
+    def of(cls, field: pa.Field, identify: Callable[[pa.Field], tuple[Identity, Any]]) -> Stored:
         """`identify` gives a field's identity and default."""
         kind = field.type
         inner = (
@@ -122,7 +122,7 @@ def conditions(columns: Sequence[Stored], where: Sequence[tuple[str, Any]]) -> l
                 found.append(Condition(known[name], start, start + datetime.timedelta(1)))
             else:
                 found.append(Condition(known[name], arrays.from_texts([text]).cast(kind)[0].as_py()))
-        except (ValueError, pa.ArrowException):
+        except ValueError, pa.ArrowException:
             raise InputError(
                 f"Column {name!r} is {kind}, which {text!r} is not; correct the path or read.where."
             ) from None

@@ -157,7 +157,7 @@ def reaching(root: Location) -> Iterator[None]:
     """Catalogs raise the errors of whichever client they use."""
     try:
         yield
-    except (InputError, StoreError):
+    except InputError, StoreError:
         raise
     except Exception as error:
         cause = re.sub(r"//[^\s/]*@", "//", without_secrets(str(error).partition("\n")[0]))[:300].rstrip(".")

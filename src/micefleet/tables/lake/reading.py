@@ -37,7 +37,7 @@ class DataFile:
     #: The values that its partition gives to every row.
     constants: Mapping[Identity, Any] = field(default_factory=dict)
     #: Each gives the positions of some deleted rows.
-    deletes: Sequence[Callable[["DataFile"], np.ndarray]] = ()
+    deletes: Sequence[Callable[[DataFile], np.ndarray]] = ()
 
     def find(self) -> File:
         folder, _, name = self.url.rpartition("/")

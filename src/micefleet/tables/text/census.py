@@ -45,7 +45,7 @@ class Census:
     def is_boolean(self) -> bool:
         return bool(self.words) and all(word.lower() in ("true", "false") for word in self.words or ())
 
-    def add(self, later: "Census", offset: int) -> None:
+    def add(self, later: Census, offset: int) -> None:
         """`offset` is the table's row number of the first row of `later`."""
         self.counts.update(later.counts)
         self.marks.update(later.marks)
