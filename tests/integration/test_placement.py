@@ -287,7 +287,9 @@ def test_a_local_cluster_is_silent_stays_on_loopback_and_replaces_a_killed_worke
     for worker in workers:
         worker.kill()
     (script.folder / "go").touch()
-    assert (script.popen.wait(), script.log) == (0, "began\ngaps 0 False\n"), script.log
+    assert script.popen.wait() == 0, script.log
+    waiting = "Waiting for a Dask worker: the cluster has had none for 0 s.\n"
+    assert script.log.replace(waiting, "") == "began\ngaps 0 False\n"
 
 
 def test_ctrl_c_at_a_terminal_ends_a_local_cluster_silently(script):

@@ -258,10 +258,10 @@ def test_damage_to_an_unfinished_store_is_made_good(table, out, undisturbed, pat
 def test_a_resumed_write_redoes_only_stripes_that_are_not_whole(out):
     table, settings = striped_table(), {"m": 1, "sweeps": 1, "block_rows": None}
     interrupt(table, out, "Writing", 4, **settings)
-    damage(out / "completed/y/c.0.1", "truncated")
-    whole = (out / "completed/y/c.0.0").stat().st_ino
+    damage(out / "completed/y/0.1", "truncated")
+    whole = (out / "completed/y/0.0").stat().st_ino
     assert_same_run(impute(table, out, **settings), impute(table, None, **settings))
-    assert (out / "completed/y/c.0.0").stat().st_ino == whole
+    assert (out / "completed/y/0.0").stat().st_ino == whole
 
 
 def test_a_second_run_is_turned_away_while_the_first_lives(table, out, undisturbed, monkeypatch):

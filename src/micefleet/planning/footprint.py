@@ -16,8 +16,8 @@ from micefleet.settings import Settings
 _FILTER_ROW_BYTES = 250
 # An id on its way from Arrow to Zarr.
 _TEXT_BYTES = 120
-# Python with its libraries loaded.
-_BASE_BYTES = 300_000_000
+# Python with its libraries loaded: at most, and usually.
+_BASE_BYTES, _USUAL_BASE_BYTES = 300_000_000, 255_000_000
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
 # Below this many cells, threads mostly wait for the interpreter.
@@ -130,7 +130,7 @@ def estimate(
     store = completed + rows * sum(sizes) + 8 * m * gaps
     # The room above allows for stripes and blocks at once, but a run works on one or the other.
     texts = sum(column.dtype == "str" and not column.modelled for column in schema.columns)
-    peak = _BASE_BYTES + max(threads * on_stripe, in_memory + threads * on_block)
+    peak = _USUAL_BASE_BYTES + max(threads * on_stripe, in_memory + threads * on_block)
     peak += min(threads, geometry.stripes) * geometry.stripe_rows * texts * _TEXT_BYTES
     return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
 

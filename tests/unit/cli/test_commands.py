@@ -175,7 +175,7 @@ REFUSALS = {
     "run job.yaml --date 01/02/2027": "not a date such as",
     "run job.yaml --until 2027-01-01": "--date",
     "serve job.yaml": "set HOOK",
-    "serve quiet.yaml quiet.yaml": "Two jobs have the name 'quiet'",
+    "check quiet.yaml quiet.yaml": "Two jobs have the name 'quiet'",
 }
 
 

@@ -182,9 +182,7 @@ def commit(root, **given):
 
 
 def z85(content):
-    digits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
-    plain = base64.b85encode(content, pad=True).decode()
-    return plain.translate(str.maketrans(base64._b85alphabet.decode(), digits))
+    return base64.z85encode(content, pad=True).decode()
 
 
 def bitmap(positions):

@@ -15,7 +15,6 @@ from micefleet.tables import arrays
 from micefleet.tables.lake.columns import Stored
 from micefleet.tables.lake.reading import DataFile
 
-_FROM_Z85 = str.maketrans(".-:+=^!/*?&<>()[]{}@%$#", "!#$%&()*+-;<=>?@^_`{|}~")
 _PORTABLE_BITMAP = struct.pack("<I", 1681511377)
 _PATH = Stored("file_path", pa.string(), (None, ("file_path",)))
 _POSITION = Stored("pos", pa.int64(), (None, ("pos",)))
@@ -27,12 +26,12 @@ def in_delta_vector(root: str, vector: Mapping[str, Any], data: DataFile) -> np.
 
     text, size = vector["pathOrInlineDv"], vector["sizeInBytes"]
     if vector["storageType"] == "i":
-        content = _from_z85(text)[:size]
+        content = base64.z85decode(text)[:size]
     else:
         if vector["storageType"] == "u":
             text = (
                 f"{root}/{text[:-20]}".rstrip("/")
-                + f"/deletion_vector_{UUID(bytes=_from_z85(text[-20:]))}.bin"
+                + f"/deletion_vector_{UUID(bytes=base64.z85decode(text[-20:]))}.bin"
             )
         file, start = DataFile(text, 0).find(), (vector["offset"] or 0) + 4
         with file.read_as("a deletion vector", remedy="restore it"):
@@ -42,11 +41,6 @@ def in_delta_vector(root: str, vector: Mapping[str, Any], data: DataFile) -> np.
     if positions is None or len(positions) != vector["cardinality"]:
         raise InputError(f"The deletion vector of {data.url} is damaged; restore the table.")
     return np.array(positions.to_array(), np.int64)
-
-
-def _from_z85(text: str) -> bytes:
-    # Z85 is base85 with small letters before capitals, and other signs.
-    return base64.b85decode(text.swapcase().translate(_FROM_Z85))
 
 
 def in_puffin(deletes: DataFile, path: str, data: DataFile) -> np.ndarray:
