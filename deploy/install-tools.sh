@@ -4,7 +4,7 @@ set -eu
 
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 packages="kubernetes-helm=4.2 kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 minio-server=2025 docker-compose=5"
-packages="$packages postgresql=18"
+packages="$packages postgresql=18 r-mice=3.19"
 
 if [ "$(cat "$tools/installed" 2>/dev/null)" = "$packages" ]; then
     exit 0

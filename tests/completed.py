@@ -10,6 +10,7 @@ from micefleet.pooling.analyses import Analyses
 from micefleet.sampler.groups import key_of
 from micefleet.sampler.identities import group_keys
 from micefleet.schema import Column, Margin, Schema
+from micefleet.settings.imputation import SurveyDesign
 
 
 def column_of(name, series):
@@ -79,7 +80,7 @@ class Tables:
 class Completed(Analyses):
     """A run whose completed tables are given. Its margins are those of the first."""
 
-    def __init__(self, frames, stripes=3, ignored=(), mapper=map, grouping=None):
+    def __init__(self, frames, stripes=3, ignored=(), mapper=map, grouping=None, survey=None):
         self.frames = frames
         super().__init__(
             lambda labelled: Tables(frames, stripes),
@@ -87,6 +88,7 @@ class Completed(Analyses):
             lambda: contextlib.nullcontext(mapper),
             lambda outcome, terms: [term.label for term in terms if term.label in ignored],
             grouping,
+            survey and SurveyDesign(**survey),
         )
 
 

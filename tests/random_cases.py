@@ -221,6 +221,31 @@ class _Maker:
             settings["time"], self.case.kinds["moment"] = "moment", "continuous"
         return table.assign(**{name: cells.to_numpy() for name, cells in added.items()})
 
+    def designed(self, table):
+        """Arms, a survey, a declared Cox or mixed model, or a censored column."""
+        settings, rng, size, (outcome, x) = self.case.settings, self.rng, len(table), self.case.regression
+        added = {}
+        if self.chance(0.5):
+            settings["by"], added["arm"] = "arm", rng.choice(3, size, p=[0.6, 0.35, 0.05])
+            if self.columns[x].get("delta"):
+                self.columns[x]["delta"] = "2 * (arm > 0)"
+        if self.chance(0.3):
+            settings["survey"] = {"weights": "weight", "strata": "stratum"}
+            added |= {"weight": np.exp(self.normal() / 2), "stratum": np.arange(size) % 2}
+        if self.chance(0.3):
+            z = self.pick([name for name, kind in self.case.kinds.items() if kind != "id"])
+            added |= {"days": np.exp(2 + self.normal()).round(1) + 1, "dead": np.arange(size) % 3 < 2}
+            settings["analysis"] = {"formula": f"Surv(days, dead) ~ {x} + {z}", "family": "cox"}
+        elif "groups" in settings and self.chance(0.7):
+            settings["analysis"] = {"formula": f"{outcome} ~ {x} + ({x} | unit)"}
+        if self.chance(0.4) and "method" not in self.columns[x]:
+            added["limit"] = self.truth[x].to_numpy() + np.where(rng.random(size) < 0.8, 1, np.nan)
+            self.columns[x]["censored"] = None, "limit"
+            self.columns["limit"] = {"kind": "continuous"}
+        self.case.kinds |= {"limit": "continuous"} if "limit" in added else {}
+        settings["sweeps"] = 4 if settings["sweeps"] == "auto" else settings["sweeps"]
+        return table.assign(**added)
+
     def make(self):
         case, rng = self.case, self.rng
         for _ in range(rng.integers(5)):
@@ -262,6 +287,7 @@ class _Maker:
             case.settings["sweeps"] = 12
         table = table[rng.permutation(table.columns).tolist()]
         table = self.grouped(table) if self.chance(0.25) else table
+        table = self.designed(table) if self.chance(0.25) else table
         case.table, case.new_rows = table[: self.rows], table[self.rows :]
         return case
 

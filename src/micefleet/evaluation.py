@@ -85,9 +85,11 @@ def evaluate(
         keys = with_keys(schema, grouping.ids, known, sample)
         units = numbered(*(keys[key_of(name)] for name in grouping.ids))
     hidden = _hide(schema, known, share, checked, units)
-    for name in (*ids, grouping.time) if grouping else ():
+    design = tuple(checked.survey.columns.values()) if checked.survey else ()
+    censored = (name for name, given in checked.columns.items() if given.censored)
+    for name in (*ids, *design, *censored, checked.by, grouping.time if grouping else None):
         hidden.pop(str(name), None)
-    blanked = {name: _blanked(sample[name], hidden.get(name)) for name in (*known, *ids)}
+    blanked = {name: _blanked(sample[name], hidden.get(name)) for name in (*known, *ids, *design)}
     # Hiding cells must not change what a column is taken for.
     columns = {
         each.name: checked.column(each.name).model_dump(exclude_defaults=True)
@@ -100,7 +102,7 @@ def evaluate(
     }
     given = checked.model_dump(exclude_defaults=True, exclude={"cluster", "read"})
     given |= {"m": checked.m, "columns": columns, "visit_order": _among(checked.visit_order, known)}
-    columns |= {name: {"kind": "id"} for name in ids if name not in known}
+    columns |= {name: {"kind": "id"} for name in (*ids, *design) if name not in known}
     given |= {"groups": ids, "time": grouping and grouping.time}
     run = api.impute(pa.table(blanked), **given)
     completed, report = run._stored.tables, {}
@@ -262,10 +264,11 @@ def _level_scores(truth: np.ndarray, draws: np.ndarray, rest: np.ndarray) -> tup
 def sensitivity(
     table: Any,
     column: str,
-    deltas: Iterable[float],
+    deltas: Iterable[float | str],
     formula: str,
     family: str = "gaussian",
     *,
+    only: str | None = None,
     out: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> pd.DataFrame:
@@ -276,7 +279,9 @@ def sensitivity(
     Parameters
     ----------
     deltas
-        Shifts of the column's imputed values or, for levels, of their log odds.
+        Shifts of the column's imputed values or, for levels, of their log odds. Each may be an expression.
+    only
+        The rows to shift, such as ``"arm == 'active'"``. By default all.
     out
         A folder for the runs, which are named like `delta=0.5`. With None each is kept in memory in turn.
     **settings
@@ -285,7 +290,8 @@ def sensitivity(
     Returns
     -------
     DataFrame
-        Indexed by delta and term, with the columns of `Run.pool`.
+        Indexed by delta and term, with the columns of `Run.pool`. For numbers, `attrs["tipping_points"]` has,
+        by term, the delta nearest zero at which an end of its interval crosses zero.
 
     Examples
     --------
@@ -301,18 +307,37 @@ def sensitivity(
         .model_dump(exclude_defaults=True)
         .get("columns", {})
     )
-    variants = [columns | {name: {**columns.get(name, {}), "delta": delta}} for delta in deltas]
-    if not variants:
+    own = columns.get(name, {})
+    checked = [
+        validate(Settings, {"columns": {name: own | {"delta": each}}}).column(name).delta for each in deltas
+    ]
+    if not checked:
         raise InputError("There are no deltas to try; give some, such as [-1, 0, 1].")
     pooled = {}
-    for delta, given in {
-        validate(Settings, {"columns": each}).column(name).delta: each for each in variants
-    }.items():
-        store = None if out is None else f"{os.fspath(out).rstrip('/')}/delta={delta!r}"
-        run = api.impute(table, store, columns=given, **settings)
+    for number, delta in enumerate(dict.fromkeys(checked)):
+        folder = f"delta-{number}" if isinstance(delta, str) else f"delta={delta!r}"
+        store = None if out is None else f"{os.fspath(out).rstrip('/')}/{folder}"
+        shift = f"where({only}, {delta}, 0)" if only else delta
+        run = api.impute(table, store, columns=columns | {name: own | {"delta": shift}}, **settings)
         if not any(each["column"] == name and each["method"] for each in run.manifest["columns"]):
             raise InputError(
                 f"Column {name!r} has no gaps to impute, so a delta changes nothing; choose another column."
             )
-        pooled[float(delta)] = run.pool(formula, family)
-    return pd.concat(pooled, names=["delta"])
+        pooled[delta if isinstance(delta, str) else float(delta)] = run.pool(formula, family)
+    result = pd.concat(pooled, names=["delta"])
+    if not any(isinstance(delta, str) for delta in pooled):
+        result.attrs = result.attrs | {"tipping_points": _tipping_points(result)}
+    return result
+
+
+def _tipping_points(pooled: pd.DataFrame) -> dict[str, float]:
+    """Interpolated between the deltas that were tried. A term whose conclusion never changes has none."""
+    points = {}
+    for term, rows in pooled.sort_index().groupby("term", sort=False):
+        deltas, crossings = rows.index.get_level_values("delta").to_numpy(), []
+        for ends in (rows.ci_low.to_numpy(), rows.ci_high.to_numpy()):
+            for at in np.flatnonzero(np.diff(ends > 0)):
+                crossings.append(deltas[at] - ends[at] * np.diff(deltas)[at] / np.diff(ends)[at])
+        if crossings:
+            points[str(term)] = float(min(crossings, key=abs))
+    return points

@@ -75,6 +75,12 @@ def check_bounds(case, given, completed):
         assert high is None or (cells <= high)[chosen].all(), f"{name} is too high"
 
 
+def check_censored(case, given, completed):
+    if "limit" in given:
+        name = case.regression[1]
+        assert not (completed[name] > given.limit)[given[name].isna()].any(), f"{name} is above its limit"
+
+
 def check_derived(case, given, completed):
     for name, (_, compute) in case.derived.items():
         holds = np.isclose(completed[name], compute(completed), rtol=1e-6, atol=1e-6)
@@ -86,13 +92,13 @@ def check_tables(case, run, given):
     for imputation in range(run.m):
         completed = run.complete(imputation)
         check_cells(case, run, given, completed)
-        for check in (check_gates, check_bounds, check_derived):
+        for check in (check_gates, check_bounds, check_censored, check_derived):
             check(case, given, completed)
 
 
 def check_pooled(case, run):
     outcome, predictor = case.regression
-    pooled = run.pool(f"{outcome} ~ {predictor}")
+    pooled = run.pool(f"{outcome} ~ {predictor}", survey=False)
     tables = [run.complete(imputation) for imputation in range(run.m)]
     slopes = [np.polyfit(table[predictor], table[outcome], 1)[0] for table in tables]
     assert pooled.estimate.iloc[1] == pytest.approx(np.mean(slopes), rel=1e-5, abs=1e-8)
@@ -102,7 +108,7 @@ def check_pooled(case, run):
 def check_diagnostics(case, run):
     findings, page = run.diagnostics().findings, run.report()
     json.dumps([each.values for each in findings], allow_nan=False)
-    assert {each.column for each in findings} <= {*case.kinds, None}
+    assert {each.column for each in findings} <= {*case.table, None}
     assert 'id="verdict"' in page
     assert all(each.code in page for each in findings)
 

@@ -8,7 +8,7 @@ from micefleet.errors import InputError
 from micefleet.version import __version__
 
 _INPUT = "the table: a file, folder or glob, as a path or URL"
-_FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial")
+_FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial", "cox")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,6 +62,15 @@ def _add_cluster(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="use a Dask cluster (default: $DASK_SCHEDULER_ADDRESS)")
 
 
+def _add_analysis(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--where", metavar="CONDITION", help='the rows to analyse, such as "age >= 18"')
+    add("--groups", metavar="COLUMN", help="make errors cluster-robust by this (default: the run's groups)")
+    add("--no-groups", dest="groups", action="store_const", const=(), help="treat the rows as independent")
+    add("--no-survey", dest="survey", action="store_false", help="ignore the run's survey design")
+    add("--json", action="store_true", help="print JSON")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="micefleet",
@@ -108,14 +117,23 @@ def build_parser() -> argparse.ArgumentParser:
     add("--whole-groups", action="store_true", help="hide each column in that share of the groups")
     add("--json", action="store_true", help="print JSON")
 
-    add = command("pool", "runs", "fit a model on every completed table and pool it", _add_cluster)
+    add = command(
+        "pool", "runs", "fit a model on every completed table and pool it", _add_analysis, _add_cluster
+    )
     add("formula", metavar="FORMULA", help='such as "sbp ~ age + pain"')
     add("--family", choices=_FAMILIES, default="gaussian", help="the kind of outcome (default: gaussian)")
     add("--robust", action="store_true", help="use sandwich standard errors")
-    add("--groups", metavar="COLUMN", help="make them cluster-robust by this (default: the run's groups)")
-    add("--no-groups", dest="groups", action="store_const", const=(), help="treat the rows as independent")
-    add("--exponentiate", action="store_true", help="give odds ratios or rate ratios")
-    add("--json", action="store_true", help="print JSON")
+    add("--exponentiate", action="store_true", help="give odds, rate or hazard ratios")
+
+    add = command("means", "runs", "pool means, shares, spreads and quantiles", _add_analysis, _add_cluster)
+    add(
+        "columns",
+        metavar="COLUMN",
+        nargs="*",
+        help='columns, or conditions such as "bmi >= 30" (default: all)',
+    )
+    add("--by", action="append", default=[], metavar="COLUMN", help="give them for each level of this")
+    add("--quantiles", type=float, nargs="+", default=[], metavar="SHARE", help="such as 0.25 0.5 0.75")
 
     add = command("export", "runs", "write the completed tables as files, or to a table", _add_cluster)
     add("destination", metavar="DEST", help="the folder or table to write")
@@ -132,6 +150,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("report", "runs", "write the diagnostics as one HTML file", _add_cluster)
     add("destination", metavar="FILE", nargs="?", default="report.html", help="(default: report.html)")
+    add("--figures", metavar="FOLDER", help="also save each chart there, as SVG")
 
     add = command("audit", "runs", "list the updates, or show the rows behind one")
     add("--chain", type=int, metavar="N", help="only this chain, counting from 0")

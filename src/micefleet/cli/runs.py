@@ -3,14 +3,16 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import micefleet
 from micefleet.cli import display
 from micefleet.cli.flags import cluster_from
 from micefleet.cluster import connect
-from micefleet.errors import InputError, QualityError
+from micefleet.errors import InputError, QualityError, counted
 
 _POOLED_COLUMNS = ["estimate", "std_error", "df", "ci_low", "ci_high", "p_value", "riv", "fmi", "groups"]
+_MEANS_COLUMNS = ["estimate", "std_error", "ci_low", "ci_high", "fmi", "rows", "groups", "sd"]
 _SHOWN_ROWS = 40
 
 
@@ -22,15 +24,23 @@ def _opened(options: Namespace) -> Iterator[micefleet.Run]:
 
 def pool(options: Namespace) -> None:
     with _opened(options) as run:
-        pooled = run.pool(
-            options.formula,
-            options.family,
-            robust=options.robust,
-            groups=options.groups,
-            exponentiate=options.exponentiate,
-        )
-    display.show_frame(pooled if options.json else pooled.filter(_POOLED_COLUMNS), options.json)
-    if pooled.attrs["note"] and not options.json:
+        pooled = run.pool(options.formula, **_given(options, "family", "robust", "exponentiate"))
+    _show(pooled, _POOLED_COLUMNS, options.json)
+
+
+def means(options: Namespace) -> None:
+    with _opened(options) as run:
+        pooled = run.means(options.columns or None, **_given(options, "by", "quantiles"))
+    _show(pooled, [*_MEANS_COLUMNS, *(name for name in pooled if name.endswith("%"))], options.json)
+
+
+def _given(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in (*names, "where", "groups", "survey")}
+
+
+def _show(pooled: Any, columns: list[str], as_json: bool) -> None:
+    display.show_frame(pooled if as_json else pooled.filter(columns), as_json)
+    if pooled.attrs["note"] and not as_json:
         display.show(pooled.attrs["note"])
 
 
@@ -53,7 +63,10 @@ def export(options: Namespace) -> None:
 def report(options: Namespace) -> None:
     with _opened(options) as run:
         run.report(options.destination)
+        figures = run.figures(options.figures) if options.figures else None
     display.show(f"Wrote {options.destination}.")
+    if figures is not None:
+        display.show(f"Wrote {counted(len(figures), 'figure')} to {options.figures}.")
 
 
 def audit(options: Namespace) -> None:

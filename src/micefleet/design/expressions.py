@@ -121,6 +121,13 @@ class Expression:
             return np.asarray(_run(self._program, values), np.float64)
 
 
+def condition(text: str, schema: Schema, role: str) -> Expression:
+    expression = Expression.bind(text, schema)
+    if not expression.condition and [schema[name].kind for name in expression.columns] != ["binary"]:
+        raise InputError(f"The {role} must be true or false, but {text!r} is a number; add a comparison.")
+    return expression
+
+
 def look_up(table: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Entries along the last axis of `table`, whose extra last entry serves the gaps."""
     return table.take(np.fmin(codes, table.shape[-1] - 1).astype(np.intp), axis=-1)

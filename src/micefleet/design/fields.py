@@ -102,6 +102,18 @@ class LevelMeans(Field):
 
 
 @dataclass(frozen=True)
+class ByLevel(Field):
+    """The number of each row's level of the `by` column. It predicts nothing."""
+
+    levels: tuple[str, ...]
+    #: Where each level's working value gives way to the next.
+    cuts: np.ndarray
+
+    def raw(self, values: Values) -> np.ndarray:
+        return self.cuts.searchsorted(values[self.sources[0]])[None]
+
+
+@dataclass(frozen=True)
 class GroupField(Field):
     """Its slots rest on other rows of the same group, so the sampler writes them and not `encode`."""
 

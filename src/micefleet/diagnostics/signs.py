@@ -89,7 +89,7 @@ def _tallies(evidence: Evidence, name: str) -> Iterator[Note]:
 
 def _held_at_zero(evidence: Evidence, name: str, explained: Collection[str]) -> Iterator[Note]:
     plan, draw, coefficients = evidence.plan, evidence.draws[name], evidence.coefficients(name)
-    if "held_at_zero" not in draw.events or coefficients is None:
+    if "held_at_zero" not in draw.events or coefficients is None or plan.survey:
         return
     # Gates, derived columns and fit_where make columns constant or redundant by design.
     gate = set(plan.rules[name].sources)
@@ -165,7 +165,8 @@ def _unstable_thresholds(evidence: Evidence, name: str) -> Iterator[Note]:
 
 def _outside_range(evidence: Evidence, name: str) -> Iterator[Note]:
     target, values = evidence.plan.steps[name].target, evidence.drawn_values(name)
-    if target.column.categorical or target.delta or not len(values):
+    meant = target.delta or target.shift or evidence.plan.rules[name].censored
+    if target.column.categorical or meant or not len(values):
         return
     low, high = target.margin.quantiles[[0, -1]]
     # Draws from the right model pass the extremes of n observed values about 2 / n of the time.

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from micefleet.errors import InputError, suggestion
 from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
+from micefleet.methods.separately import SUFFIX, Separately
 from micefleet.schema import Kind
 
 __all__ = ["Cases", "Draw", "Method", "Recipients", "Record", "Target", "Training", "method_named"]
@@ -35,12 +36,17 @@ _BUILT_IN = {
     "forest": "forest.Forest",
     "sample": "sample.Sample",
 }
+#: For a censored number, and for the outcome of a declared Cox model. Nobody names these.
+CENSORED, COX = "censored", "cox"
+_IMPLIED = {CENSORED: "censored.Censored", COX: "cox.CoxModel"}
 
 
 @cache
 def method_named(name: str) -> Method:
-    if name in _BUILT_IN:
-        module, attribute = _BUILT_IN[name].split(".")
+    if name.endswith(SUFFIX):
+        return Separately(method_named(name.removesuffix(SUFFIX)))
+    if place := _BUILT_IN.get(name) or _IMPLIED.get(name):
+        module, attribute = place.split(".")
         return getattr(import_module(f"{__name__}.{module}"), attribute)()
     from importlib.metadata import entry_points
 
@@ -48,3 +54,7 @@ def method_named(name: str) -> Method:
     if name not in installed.names:
         raise InputError(f"There is no method {name!r}; {suggestion(name, [*_BUILT_IN, *installed.names])}")
     return installed[name].load()()
+
+
+def method_for(target: Target) -> Method:
+    return method_named(target.method + SUFFIX * bool(target.by))

@@ -4,12 +4,12 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from micefleet.methods import method_named
+from micefleet.methods import COX, method_for
 from micefleet.methods.base import Draw, Target, Training
 from micefleet.numerics.matrix import Matrix
 
 #: By family, the method that shares its likelihood.
-ANALYSIS_METHODS = {"gaussian": "norm", "binomial": "logreg"}
+ANALYSIS_METHODS = {"gaussian": "norm", "binomial": "logreg", "cox": COX}
 
 
 class AnalysisModel(Protocol):
@@ -20,10 +20,10 @@ class AnalysisModel(Protocol):
 
 
 def analysis_model(target: Target) -> AnalysisModel:
-    return cast(AnalysisModel, method_named(target.method))
+    return cast(AnalysisModel, method_for(target))
 
 
 def draw_analysis(training: Training) -> Draw | None:
     """None if the rows allow no fit."""
     draw = analysis_model(training.target).fit(training)
-    return draw if draw.method == training.target.method else None
+    return draw if draw.method == method_for(training.target).name else None

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from micefleet.design.expressions import Expression
 from micefleet.design.fields import Design
 from micefleet.methods.response import Response
 from micefleet.numerics.matrix import Matrix
@@ -33,12 +34,18 @@ class Target:
     centre: float = 0.0
     scale: float = 1.0
     delta: float = 0.0
+    #: In place of `delta`, one that differs by row. `Recipients.delta` has either.
+    shift: Expression | None = None
     #: The least share of the observed rows in which a predictor may be observed too.
     overlap: float = 1.0
     #: The slots whose effects are never shrunk, however few the rows.
     unshrunk: tuple[int, ...] = ()
     #: A slot of level codes (see `code_field`). Donors then come from the recipient's own level.
     strata: int = 0
+    #: The slot of a `ByLevel` field, if each of its levels has a model of its own.
+    by: int = 0
+    #: Of a Cox model, the first slot of its `RiskPlaces`.
+    survival: int = 0
     #: Of a number whose method `takes_response`, if a straight line with even noise does not suit it.
     response: Response | None = None
 
@@ -54,6 +61,8 @@ class Cases(NamedTuple):
     matrix: Matrix
     #: The target in every row of the block: see `y`.
     column: np.ndarray
+    #: Of a censored target, what it is known to lie between in every row of the block: shape (rows, 2).
+    limits: np.ndarray | None = None
 
     @property
     def rows(self) -> np.ndarray:
@@ -65,7 +74,10 @@ class Cases(NamedTuple):
         return self.column.take(self.rows)
 
     def subset(self, chosen: np.ndarray | slice) -> Cases:
-        return Cases(self.matrix[chosen], self.column)
+        return Cases(self.matrix[chosen], self.column, self.limits)
+
+    def on(self, slots: np.ndarray) -> Cases:
+        return Cases(replace(self.matrix, slots=slots), self.column, self.limits)
 
 
 class Training(Protocol):
@@ -126,6 +138,8 @@ class Draw:
     versions: dict[str, str] = field(default_factory=dict)
     #: The sampler's: the mixed models that drew the group effects among `slots`.
     effects: list[Record] = field(default_factory=list)
+    #: If donors are kept apart by level, the `rows` of the level that has fewest.
+    fewest_rows: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +156,8 @@ class Recipients:
     bounds: tuple[np.ndarray, np.ndarray] | None = None
     #: The fewest donors to choose among. It grows when draws are rejected.
     reach: int = 0
+    #: The shift for a sensitivity analysis: one number, or one for each cell.
+    delta: float | np.ndarray = 0.0
 
 
 class Method:
@@ -155,7 +171,7 @@ class Method:
     uses_donors: ClassVar[bool] = False
     #: Whether `fill` can go beyond the observed values.
     extrapolates: ClassVar[bool] = False
-    #: Whether the method shifts by `Target.delta` on its own scale. If not, the sampler shifts values.
+    #: Whether the method shifts by `Recipients.delta` on its own scale. If not, the sampler shifts values.
     applies_delta: ClassVar[bool] = False
     uses_predictors: ClassVar[bool] = True
     #: Whether it finds curves and interactions without being given their terms.

@@ -43,7 +43,7 @@ class Poisson(LikelihoodMethod):
     def rates(self, recipients: Recipients, draw: Draw) -> np.ndarray:
         target, (eta, _) = recipients.target, self.linear_predictors(recipients.matrix, draw.drawn, draw)
         ceiling = np.log(_HIGHEST_RATE * max(target.margin.support[-1], 1))
-        return families.expected_count(np.minimum(eta, ceiling) + target.delta)
+        return families.expected_count(np.minimum(eta, ceiling) + recipients.delta)
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         rates = self.rates(recipients, draw)

@@ -97,7 +97,9 @@ class LevelMethod(LikelihoodMethod):
             (reached,) = expected(draw.drawn)
         draw.drawn = best
 
-    def chances(self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0) -> np.ndarray:
+    def chances(
+        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float | np.ndarray = 0.0
+    ) -> np.ndarray:
         """Of the levels that occur: shape (levels, rows)."""
         return self.family(draw).probabilities(*self.linear_predictors(matrix, parameters, draw, delta))
 
@@ -105,13 +107,13 @@ class LevelMethod(LikelihoodMethod):
         return self.chances(matrix, draw.fitted, draw)
 
     def probabilities(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
-        return self._by_code(recipients.matrix, recipients.target, draw, recipients.target.delta)
+        return self._by_code(recipients.matrix, recipients.target, draw, recipients.delta)
 
     def log_likelihood(self, matrix: Matrix, y: np.ndarray, target: Target, draw: Draw) -> np.ndarray:
         chances = self._by_code(matrix, target, draw, 0.0)
         return np.log(chances[np.nan_to_num(y).astype(np.intp), np.arange(len(y))] + 1e-30)
 
-    def _by_code(self, matrix: Matrix, target: Target, draw: Draw, delta: float) -> np.ndarray:
+    def _by_code(self, matrix: Matrix, target: Target, draw: Draw, delta: float | np.ndarray) -> np.ndarray:
         chances = np.zeros((len(target.column.levels), len(matrix)))
         chances[draw.codes] = self.chances(matrix, draw.drawn, draw, delta)
         return chances
@@ -147,11 +149,11 @@ class Multinomial(LevelMethod):
         return f"{rows:,} observed rows, too few for the {parameters:,} parameters of {self.name}", "nearest"
 
     def linear_predictors(
-        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0
+        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float | np.ndarray = 0.0
     ) -> tuple[np.ndarray, np.ndarray]:
         eta, extras = super().linear_predictors(matrix, parameters, draw)
         # Only ordered levels take a delta: it shifts the log odds of each against the one below.
-        return (eta + delta * np.arange(1, len(eta) + 1)[:, None] if delta else eta), extras
+        return (eta + delta * np.arange(1, len(eta) + 1)[:, None] if np.any(delta) else eta), extras
 
 
 class OrdinalMethod(LevelMethod):

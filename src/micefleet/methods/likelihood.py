@@ -132,7 +132,7 @@ class LikelihoodMethod(Method):
         return optimum
 
     def linear_predictors(
-        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float = 0.0
+        self, matrix: Matrix, parameters: np.ndarray, draw: Draw, delta: float | np.ndarray = 0.0
     ) -> tuple[np.ndarray, np.ndarray]:
         """With the family's extras."""
         coefficients, extras = self.family(draw).split(parameters)

@@ -33,8 +33,9 @@ class Derivatives(NamedTuple):
     scores: np.ndarray
     #: By each extra, summed over rows.
     extras: np.ndarray
-    #: Computed on demand, since most passes need only the gradient.
-    curvature: Callable[[], Curvature]
+    #: Computed on demand, since most passes need only the gradient. Families that are pooled take the rows'
+    #: weights, for what they sum over rows.
+    curvature: Callable[..., Curvature]
     #: By each extra, for each row: shape (extras, rows). Only families that are pooled need it.
     extras_by_row: Callable[[], np.ndarray] | None = None
 
@@ -48,8 +49,8 @@ def log_logistic(z: np.ndarray) -> np.ndarray:
     return np.minimum(z, 0) - np.log(1 + np.exp(-np.abs(z)))
 
 
-def total(values: np.ndarray) -> float:
-    return float(values.sum(dtype=np.float64))
+def total(values: np.ndarray, weights: np.ndarray | None = None) -> float:
+    return float((values if weights is None else values * weights).sum(dtype=np.float64))
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,10 @@ class Binomial(LevelFamily):
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
         events, chance = y.astype(eta.dtype), logistic(eta)
 
-        def curvature() -> Curvature:
+        def curvature(weights: np.ndarray | None = None) -> Curvature:
             return Curvature(
-                total(log_logistic((2 * events - 1) * eta)), lambda s, t: (chance * logistic(-eta))[0]
+                total(log_logistic((2 * events - 1) * eta), weights),
+                lambda s, t: (chance * logistic(-eta))[0],
             )
 
         return Derivatives(events - chance, _NONE, curvature)
@@ -157,9 +159,10 @@ class Multinomial(LevelFamily):
         chances, log_normaliser = _softmax(np.concatenate([np.zeros_like(eta[:1]), eta]))
         chances, seen = chances[1:], self._indicators(y)[1:]
 
-        def curvature() -> Curvature:
+        def curvature(weights: np.ndarray | None = None) -> Curvature:
             return Curvature(
-                total(eta * seen) - total(log_normaliser), lambda s, t: chances[s] * ((s == t) - chances[t])
+                total(eta * seen, weights) - total(log_normaliser, weights),
+                lambda s, t: chances[s] * ((s == t) - chances[t]),
             )
 
         return Derivatives(seen - chances, _NONE, curvature)
@@ -208,10 +211,14 @@ class ProportionalOdds(OrdinalFamily):
         above, below = sides
         counts, as_upper, as_lower = sums[0], sums[1] + sums[0] * squeeze, sums[2] + sums[0] * squeeze
 
-        def curvature() -> Curvature:
-            upper, lower = sides * (1 - sides)
-            seen, coupling = self._indicators(y), counts * squeeze * (1 + squeeze)
-            by_upper, by_lower = (np.bincount(codes, side, self.levels) + coupling for side in (upper, lower))
+        def curvature(weights: np.ndarray | None = None) -> Curvature:
+            upper, lower = bends = sides * (1 - sides)
+            sizes = counts if weights is None else np.bincount(codes, weights, self.levels)
+            seen, coupling = self._indicators(y), sizes * squeeze * (1 + squeeze)
+            by_upper, by_lower = (
+                np.bincount(codes, side if weights is None else side * weights, self.levels) + coupling
+                for side in bends
+            )
             information = (
                 np.diag(by_upper[:-1] + by_lower[1:])
                 - np.diag(coupling[1:-1], 1)
@@ -223,7 +230,10 @@ class ProportionalOdds(OrdinalFamily):
             )
             mixed = -(seen[:-1] * upper + seen[1:] * lower)
             return Curvature(
-                total(within) - counts @ np.log1p(squeeze), lambda s, t: upper + lower, mixed, information
+                total(within, weights) - sizes @ np.log1p(squeeze),
+                lambda s, t: upper + lower,
+                mixed,
+                information,
             )
 
         def by_row() -> np.ndarray:
@@ -324,7 +334,9 @@ class Poisson(Family):
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
         mean = expected_count(eta)
         return Derivatives(
-            (y - mean)[None], _NONE, lambda: Curvature(total(y * eta[0] - mean), lambda s, t: mean)
+            (y - mean)[None],
+            _NONE,
+            lambda weights=None: Curvature(total(y * eta[0] - mean, weights), lambda s, t: mean),
         )
 
 
@@ -368,3 +380,47 @@ class NegativeBinomial(Family):
             return Curvature(loglik, lambda s, t: weights, None, np.array([[information]]))
 
         return Derivatives(((y - mean) * share)[None], np.array([by_size.sum()]), curvature)
+
+
+@dataclass(frozen=True)
+class IntervalNormal(Family):
+    """A normal number that lies between the two columns of y, which are equal where it was observed.
+
+    The extra is one over its standard deviation, and the score is its mean times that. The likelihood is
+    then concave (Olsen 1978).
+    """
+
+    @property
+    def extras(self) -> int:
+        return 1
+
+    def null_model(self, margin: np.ndarray) -> np.ndarray:
+        return np.array([margin[0], 1]) / margin[1] ** 0.5
+
+    def admits(self, extras: np.ndarray) -> bool:
+        return bool(extras[0] > 0)
+
+    def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
+        from scipy.special import log_ndtr
+
+        sharpness, loose = extras[0], np.flatnonzero(y[:, 0] < y[:, 1])
+        values = np.where(y[:, 0] < y[:, 1], 0, y[:, 0])
+        by_score = sharpness * values - eta[0]
+        logs, by_extra = np.log(sharpness) - by_score**2 / 2, 1 / sharpness - by_score * values
+        limits = y[loose].T
+        ends = sharpness * limits - eta[0, loose]
+        # In the left tail, where logs of chances keep their digits.
+        left, right = log_ndtr(np.where(ends[0] > -ends[1], -ends[::-1], ends))
+        logs[loose] = right + np.log(-np.expm1(np.minimum(left - right, -1e-300)))
+        pulls = np.exp(-(ends**2) / 2 - logs[loose]) / np.sqrt(2 * np.pi) * [[1], [-1]]
+        limits, ends = np.nan_to_num([limits, ends], posinf=0, neginf=0)
+        by_score[loose], by_extra[loose] = pulls.sum(axis=0), -(limits * pulls).sum(axis=0)
+
+        def curvature() -> Curvature:
+            weights, mixed, own = np.ones(len(values)), -values, sharpness**-2 + values**2
+            weights[loose] = (by_score[loose] ** 2 - (ends * pulls).sum(axis=0)).clip(0, 1)
+            mixed[loose] = (by_score * by_extra)[loose] + (ends * limits * pulls).sum(axis=0)
+            own[loose] = by_extra[loose] ** 2 - (ends * limits**2 * pulls).sum(axis=0)
+            return Curvature(total(logs), lambda s, t: weights, mixed[None], np.array([[own.sum()]]))
+
+        return Derivatives(by_score[None], np.array([by_extra.sum()]), curvature)

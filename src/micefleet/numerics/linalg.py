@@ -61,6 +61,8 @@ class Cholesky:
 
     def inverse(self) -> np.ndarray:
         covariance = np.zeros((self.size, self.size))
+        if not len(self.active):
+            return covariance
         unit = lapack.dpotrs(self.lower, np.eye(len(self.active)), lower=True)[0]
         covariance[np.ix_(self.active, self.active)] = unit * self.scale * self.scale[:, None]
         return covariance

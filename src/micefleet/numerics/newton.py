@@ -33,29 +33,44 @@ def likelihood_sums(
     return reduce(
         add,
         (
-            _tile_sums(family, matrix[tile].compact(), y[tile], parameters, curvature)
+            tile_sums(family, matrix[tile].compact(), y[tile], parameters, curvature)
             for tile in matrix.tiles()
         ),
     )
 
 
-def _tile_sums(
-    family: Family, matrix: Matrix, y: np.ndarray, parameters: np.ndarray, curvature: bool
+def tile_sums(
+    family: Family,
+    matrix: Matrix,
+    y: np.ndarray,
+    parameters: np.ndarray,
+    curvature: bool,
+    weights: np.ndarray | None = None,
+    offset: np.ndarray | None = None,
 ) -> Sums:
+    def weighted(by_row: np.ndarray) -> np.ndarray:
+        return by_row if weights is None else by_row * weights
+
     coefficients, extras = family.split(parameters)
-    first = family.derivatives(matrix.scores(coefficients), y, extras)
-    gradient = np.concatenate([matrix.weighted_sums(first.scores).ravel(), first.extras])
+    eta = matrix.scores(coefficients)
+    first = family.derivatives(eta if offset is None else eta + offset, y, extras)
+    by_extras = (
+        first.extras_by_row() @ weights if weights is not None and first.extras_by_row else first.extras
+    )
+    gradient = np.concatenate([matrix.weighted_sums(weighted(first.scores)).ravel(), by_extras])
     if not curvature:
         return Sums(gradient, None, None)
-    second, width, cut = first.curvature(), coefficients.shape[1], coefficients.size
-    hessian = np.zeros((len(gradient), len(gradient)))
+    second = first.curvature() if weights is None else first.curvature(weights)
+    width, cut, hessian = coefficients.shape[1], coefficients.size, np.zeros((len(gradient), len(gradient)))
     for s in range(family.scores):
         for t in range(s + 1):
             one, other = slice(s * width, (s + 1) * width), slice(t * width, (t + 1) * width)
-            hessian[one, other] = hessian[other, one] = matrix.gram(second.weights(s, t), precise=False)
+            hessian[one, other] = hessian[other, one] = matrix.gram(
+                weighted(second.weights(s, t)), precise=False
+            )
     hessian[cut:, cut:] = second.extras
     if second.mixed is not None:
-        hessian[cut:, :cut] = matrix.weighted_sums(second.mixed)
+        hessian[cut:, :cut] = matrix.weighted_sums(weighted(second.mixed))
         hessian[:cut, cut:] = hessian[cut:, :cut].T
     return Sums(gradient, second.loglik, hessian)
 

@@ -47,7 +47,7 @@ def _table(night: Night, key: str, description: str, rows: Sequence[Mapping[str,
 
 def show_results(night: Night) -> None:
     for name, terms in night.pooled.items():
-        _table(night, f"pooled-{slug(name)}", night.job.pool[name].formula, terms)
+        _table(night, f"pooled-{slug(name)}", night.job.pool[name].formula or "means", terms)
     if night.gates:
         _table(
             night,

@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Iterator, Sequence
 
 from micefleet.errors import InputError, suggestion
-from micefleet.grammar import parse_formula
+from micefleet.grammar import Formula, Node, parse_expression, parse_formula
 from micefleet.locations import Location
 from micefleet.methods import method_named
 from micefleet.orchestration.arrival import is_full_path
@@ -44,12 +44,17 @@ def require_known_columns(job: Job) -> None:
 def _columns_named(job: Job) -> Iterator[tuple[str, str]]:
     yield from (("columns", name) for name in job.columns if name not in job.dropped)
     yield from (("groups", name) for name in job.groups or ())
-    yield from (("time", name) for name in filter(None, [job.time]))
+    yield from ((key, name) for key in ("time", "by") if (name := getattr(job, key)))
+    yield from (("survey", name) for name in (job.survey.columns.values() if job.survey else ()))
     yield from (("checks.unique_key", name) for name in job.checks.unique_key.columns)
     for key, analysis in job.pool.items():
-        formula = parse_formula(analysis.formula)
-        factors = (formula.response, *(each for product in formula.predictor.expand([]) for each in product))
-        yield from ((f"pool.{key}", name) for factor in factors for name in factor.node.columns)
+        texts = (*(analysis.means or ()), *(analysis.by or ()), *filter(None, [analysis.where]))
+        trees: list[Formula | Node] = [parse_formula(analysis.formula)] if analysis.formula else []
+        # An odd name needs no backticks here, so only a contract can tell it from an expression.
+        trees += [
+            parse_expression(t) for t in texts if job.contract.columns and t not in job.contract.columns
+        ]
+        yield from ((f"pool.{key}", name) for tree in trees for name in tree.columns)
 
 
 def load_jobs(paths: Sequence[str]) -> dict[str, Job | InputError]:

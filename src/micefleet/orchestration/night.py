@@ -155,7 +155,11 @@ class Night:
         for name, analysis in self.job.pool.items():
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", PoolingWarning)
-                terms = to_records(run.pool(**analysis.model_dump()))
+                terms = to_records(
+                    run.pool(analysis.formula, **analysis.arguments)
+                    if analysis.formula
+                    else run.means(analysis.means, **analysis.arguments)
+                )
             if said := " ".join(str(each.message) for each in caught if each.category is PoolingWarning):
                 self.log(f"Analysis {name!r}: {said}")
             self.pooled[name] = [term | {"warning": said} for term in terms] if said else terms
@@ -165,7 +169,7 @@ class Night:
         remarks = [
             f"Analysis {n!r}: {terms[0]['warning']}"
             for n, terms in self.pooled.items()
-            if "warning" in terms[0]
+            if terms and "warning" in terms[0]
         ]
         if self.fitted != self.out:
             remarks.append(f"This report is of the fit at {self.fitted}, whose models filled {self.date}.")

@@ -48,13 +48,13 @@ def unsuited(
     if schema.rows >= _FEWEST_CELLS and not any(margins[name].observed for name in times):
         causes |= dict.fromkeys(times, "no observed time shows how far the calendar has moved")
     unfilled = models.plan.grouping.unfilled if models.plan.grouping else ()
-    # A delta is a bias on purpose.
+    # A delta is a bias on purpose, and no observed cell is like a censored one.
     names = [
         name
         for name, margin in sorted(margins.items(), key=lambda each: -each[1].missing)
         if margin.missing
         and margin.observed >= _FEWEST_CELLS
-        and not settings.column(name).delta
+        and not (settings.column(name).delta or settings.column(name).censored)
         and name not in unfilled
     ][:_MOST_COLUMNS]
     if not names:

@@ -1,23 +1,25 @@
 """Each column's method and rules, checked against the schema before anything is written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
-from micefleet.design.expressions import Expression, level_code
+from micefleet.design.expressions import Expression, Values, condition, level_code
 from micefleet.errors import InputError
-from micefleet.methods import DEFAULT_METHODS, method_named
+from micefleet.methods import CENSORED, DEFAULT_METHODS, method_named
 from micefleet.notes import Note
 from micefleet.planning.groups.declared import check_declared
 from micefleet.planning.relations.labels import read_labels
+from micefleet.planning.study import check_study
 from micefleet.sampler.plan import Rule
 from micefleet.schema import Column, Margin, Schema
 from micefleet.settings import ColumnSettings, Settings
 from micefleet.settings.imputation import as_expression
 
 _MODEL_KEYS = ("method", "predictors", "exclude", "delta")
+_FEWEST_OUTSIDE, _MOST_INSIDE = 5, 0.1
 
 
 def check_choices(schema: Schema, settings: Settings) -> None:
@@ -31,6 +33,7 @@ def check_choices(schema: Schema, settings: Settings) -> None:
         _check_column(schema[name], given)
         for other in given.exclude:
             schema[other]
+        bind_shift(name, given, schema)
         if given.reimpute:
             condition(given.reimpute, schema, f"reimpute of column {name!r}")
     for name in settings.visit_order:
@@ -38,6 +41,7 @@ def check_choices(schema: Schema, settings: Settings) -> None:
         if settings.visit_order.count(name) > 1:
             raise InputError(f"Column {name!r} is twice in visit_order; list it once.")
     check_declared(schema, settings)
+    check_study(schema, settings)
     bind_rules(schema, settings)
     bind_fit_where(schema, settings)
     read_labels(settings.pin, schema, "pin")
@@ -47,7 +51,9 @@ def check_choices(schema: Schema, settings: Settings) -> None:
 def _check_column(column: Column, given: ColumnSettings) -> None:
     subject = f"Column {column.name!r}"
     used = [
-        key for key in (*_MODEL_KEYS, "bounds", "only_where", "derive", "reimpute") if getattr(given, key)
+        key
+        for key in (*_MODEL_KEYS, "bounds", "only_where", "derive", "reimpute", "censored")
+        if getattr(given, key)
     ]
     if used and not column.modelled:
         raise InputError(
@@ -62,9 +68,10 @@ def _check_column(column: Column, given: ColumnSettings) -> None:
             f"{subject} is {what}, which the method {given.method} does not suit; "
             f"use {DEFAULT_METHODS[column.kind]}, or set its kind."
         )
-    if column.categorical and given.bounds:
+    if column.categorical and (given.bounds or given.censored):
         raise InputError(
-            f"{subject} is {column.kind}, but bounds need numbers or dates; remove them, or set its kind."
+            f"{subject} is {column.kind}, but {'bounds' if given.bounds else 'limits'} need numbers "
+            "or dates; remove them, or set its kind."
         )
     if column.kind == "nominal" and given.delta:
         raise InputError(
@@ -75,7 +82,17 @@ def _check_column(column: Column, given: ColumnSettings) -> None:
 
 
 def named_method(column: Column, settings: Settings) -> str | None:
-    return settings.column(column.name).method or settings.methods.get(column.kind)
+    given = settings.column(column.name)
+    return CENSORED if given.censored else given.method or settings.methods.get(column.kind)
+
+
+def bind_shift(name: str, given: ColumnSettings, schema: Schema) -> Expression | None:
+    """A delta that is an expression."""
+    if not isinstance(given.delta, str):
+        return None
+    if name in (shift := Expression.bind(given.delta, schema)).columns:
+        raise InputError(f"The delta of column {name!r} depends on the column itself; use other columns.")
+    return shift
 
 
 def choose_method(
@@ -100,13 +117,6 @@ def choose_method(
             f"use {DEFAULT_METHODS[column.kind]}."
         )
     return method, note
-
-
-def condition(text: str, schema: Schema, role: str) -> Expression:
-    expression = Expression.bind(text, schema)
-    if not expression.condition and [schema[name].kind for name in expression.columns] != ["binary"]:
-        raise InputError(f"The {role} must be true or false, but {text!r} is a number; add a comparison.")
-    return expression
 
 
 def bind_fit_where(schema: Schema, settings: Settings) -> Expression | None:
@@ -134,7 +144,9 @@ def rebind_rules(rules: Mapping[str, Rule], schema: Schema, settings: Settings) 
     for name in rules.keys() & settings.columns.keys():
         own = _rule(schema[name], settings.column(name), schema)
         derive = own.derive or rules[name].derive
-        rebound[name] = replace(rules[name], derive=derive, gate=own.gate, low=own.low, high=own.high)
+        rebound[name] = replace(
+            rules[name], derive=derive, gate=own.gate, low=own.low, high=own.high, censored=own.censored
+        )
     return rebound
 
 
@@ -157,11 +169,11 @@ def _rule(column: Column, given: ColumnSettings, schema: Schema) -> Rule:
             f"Column {column.name!r} holds labels, but derive gives numbers; "
             "use numbers, or two levels and a condition."
         )
-    low, high = (
+    low, high, *censored = (
         None if bound is None else Expression.bind(as_expression(bound), schema)
-        for bound in given.bounds or (None, None)
+        for bound in (*(given.bounds or (None, None)), *(given.censored or ()))
     )
-    if column.name in Rule(low=low, high=high).limits:
+    if any(column.name in each.columns for each in (low, high, *censored) if each):
         raise InputError(
             f"The bounds of column {column.name!r} depend on the column itself; use other columns."
         )
@@ -170,7 +182,7 @@ def _rule(column: Column, given: ColumnSettings, schema: Schema) -> Rule:
         if given.only_where
         else None
     )
-    return Rule(derive, gate, _otherwise(column, given, schema), low, high)
+    return Rule(derive, gate, _otherwise(column, given, schema), low, high, censored=tuple(censored))
 
 
 def _otherwise(column: Column, given: ColumnSettings, schema: Schema) -> float:
@@ -188,3 +200,22 @@ def _otherwise(column: Column, given: ColumnSettings, schema: Schema) -> float:
         f"Column {column.name!r} cannot hold the otherwise value {given.otherwise!r}; "
         "give one of its own type."
     )
+
+
+def refuse_bounds_for_censoring(
+    rules: Mapping[str, Rule], schema: Schema, sample: Callable[[], Values]
+) -> None:
+    """A model of the observed values knows nothing of gaps that all lie beyond them."""
+    for name, rule in rules.items():
+        if rule.derive or rule.censored or not (rule.low or rule.high):
+            continue
+        own = sample()[name] + schema[name].origin
+        low = rule.low.evaluate(sample()) if rule.low else -np.inf
+        high = rule.high.evaluate(sample()) if rule.high else np.inf
+        inside, outside = np.sum((low < own) & (own < high)), np.sum((own < low) | (own > high))
+        judged = inside + outside + np.sum((own == low) | (own == high))
+        if outside >= max(_FEWEST_OUTSIDE, judged / 2) and inside <= _MOST_INSIDE * judged:
+            raise InputError(
+                f"The bounds of column {name!r} exclude {1 - inside / judged:.0%} of its observed values; "
+                "if its gaps lie beyond a limit, as of detection, write censored in place of bounds."
+            )

@@ -2,27 +2,45 @@
 
 import re
 
+import numpy as np
+
 from micefleet.design.fields import Field
 from micefleet.design.terms import Term
+from micefleet.grammar import Formula, quote
 from micefleet.methods import method_named
 from micefleet.sampler.plan import Plan, Step
 
 
-def ignores(plan: Plan, outcome: str, term: Term) -> bool:
+def ignores(plan: Plan, formula: Formula, term: Term) -> bool:
+    outcome = formula.response.node.columns[0]
+    if formula.times:
+        declared = plan.outcome if plan.outcome and plan.outcome.target.survival else None
+        drawn = [step for step in plan.steps.values() if not set(step.rewrites).isdisjoint(term.columns)]
+        return bool(drawn) and not (declared and declared.name == outcome and _models(plan, declared, term))
     for name in (outcome, *term.columns):
         if (step := plan.steps.get(name)) is None:
             continue
-        if name == outcome:
+        if step.target.by and _is_line_by_level(plan, step, term):
+            respected = all(_reads(plan, step, other) for other in (outcome, *term.columns) if other != name)
+        elif name == outcome:
             respected = _models(plan, step, term)
         elif step.compatible and plan.outcome and plan.outcome.name == outcome:
             respected = _models(plan, plan.outcome, term)
         else:
-            respected = (term.plain or method_named(step.target.method).flexible) and _reads(
+            logged = plan.rules[name].censored and term.label == f"log({quote(name)})"
+            respected = (term.plain or logged or method_named(step.target.method).flexible) and _reads(
                 plan, step, outcome
             )
         if not respected:
             return True
     return False
+
+
+def _is_line_by_level(plan: Plan, step: Step, term: Term) -> bool:
+    """Whether a term is one column as it stands, within each level of `by`."""
+    (field,) = plan.design.fields_in(np.array([step.target.by]))
+    others = [factor for factor in term.factors if factor.source.columns != field.sources]
+    return len(others) <= 1 and all(each.source.columns == (each.label,) for each in others)
 
 
 def _reads(plan: Plan, step: Step, name: str) -> bool:

@@ -6,12 +6,19 @@ from dataclasses import replace
 from functools import cache, partial
 
 from micefleet.design.expressions import Expression, Values
-from micefleet.design.fields import LevelMeans, fence
+from micefleet.design.fields import Field, LevelMeans, fence
 from micefleet.errors import InputError
+from micefleet.grammar import parse_formula
 from micefleet.methods import method_named
 from micefleet.methods.analysis import ANALYSIS_METHODS
 from micefleet.notes import Note
-from micefleet.planning.choices import bind_fit_where, choose_method, named_method
+from micefleet.planning.choices import (
+    bind_fit_where,
+    bind_rules,
+    choose_method,
+    named_method,
+    refuse_bounds_for_censoring,
+)
 from micefleet.planning.dealing import deal_groups
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
@@ -25,6 +32,7 @@ from micefleet.planning.rows import ObservedRows, StripeSum
 from micefleet.planning.settling import slow_interactions
 from micefleet.planning.shapes import add_shapes
 from micefleet.planning.steps import Model, Steps, start_order
+from micefleet.planning.study import check_weights, survival_fields, with_implied_groups, with_separate_models
 from micefleet.planning.survey import Findings, Survey
 from micefleet.planning.systems import Systems, keep_signs
 from micefleet.planning.views import View, Views
@@ -50,12 +58,18 @@ def make_plan(
     The groups of a `fit` to the same rows are taken as they are.
     """
     sample = cache(partial(rows.sample, schema))
+    check_weights(settings, schema, margins)
+    settings = with_implied_groups(settings, schema, margins, rows)
+    if moves and not every_column:
+        refuse_bounds_for_censoring(bind_rules(schema, settings), schema, lambda: sample().values)
     grouping = fit.grouping if fit else find_grouping(schema, margins, settings, rows, sample)
     ruled = adopt_rules(
         schema, margins, settings, rows, sample, every_column, grouping.unfilled if grouping else ()
     )
     grouping = grouping and with_rules(grouping, ruled, every_column)
-    planner = _Planner(ruled, settings, every_column, grouping)
+    planner = _Planner(
+        ruled, settings, every_column, grouping, survival_fields(settings, schema, margins, rows)
+    )
     survey = planner.survey()
     findings = (
         survey.conclude(rows.total(partial(_with_hidden, ruled.hidden, survey.sums))) if survey.needed else {}
@@ -65,10 +79,12 @@ def make_plan(
     plan = replace(
         add_shapes(_with_views_kept(plan), settings, sample, grouping), schema=plan.schema, hidden=plan.hidden
     )
-    if not grouping:
-        return plan
-    plan = with_notes(replace(plan, grouping=grouping, dealing=dealing), grouping)
-    return add_effects(plan, sample_groups(schema, grouping, rows), rows) if plan.steps else plan
+    if grouping:
+        plan = with_notes(replace(plan, grouping=grouping, dealing=dealing), grouping)
+        if plan.steps:
+            random = parse_formula(settings.analysis.formula).random if settings.analysis else ()
+            plan = add_effects(plan, sample_groups(schema, grouping, rows), rows, random)
+    return with_separate_models(plan, settings.by) if settings.by else plan
 
 
 def _with_views_kept(plan: Plan) -> Plan:
@@ -86,8 +102,14 @@ def _with_hidden(
 
 class _Planner:
     def __init__(
-        self, ruled: Ruled, settings: Settings, every_column: bool, grouping: Grouping | None
+        self,
+        ruled: Ruled,
+        settings: Settings,
+        every_column: bool,
+        grouping: Grouping | None,
+        survival: tuple[Field, ...],
     ) -> None:
+        self.survival = survival
         self.constant = grouping.constant if grouping else {}
         self.ids, unfilled = (grouping.keyed, grouping.unfilled) if grouping else ((), ())
         self.ruled, self.settings, self.every_column = ruled, settings, every_column
@@ -129,7 +151,9 @@ class _Planner:
 
     def plan(self, findings: Findings, blocks: int, moves: bool) -> Plan:
         ruled, notes, models = self.ruled, self.notes, {}
-        predictors = Predictors(self.encoder, self.dependencies, self.settings, findings, set(ruled.hidden))
+        predictors = Predictors(
+            self.encoder, self.dependencies, self.settings, findings, set(ruled.hidden), self.survival
+        )
         for name in list(self.targets):
             try:
                 models[name] = self._model(name, predictors, notes[name], format_1=not moves)
@@ -141,7 +165,7 @@ class _Planner:
         if outcome and self.settings.analysis:
             method = ANALYSIS_METHODS[self.settings.analysis.family]
             analysis = Model(
-                method, predictors.of(outcome), predictors.as_number(outcome, needed=False), True
+                method, predictors.of_analysis(), predictors.as_number(outcome, needed=False), True
             )
         slow_pairs = {name: SlowPair(**pair) for name, pair in findings.get("slow_pairs", {}).items()}
         steps = Steps(
@@ -171,7 +195,7 @@ class _Planner:
             for name, pair in slow_pairs.items()
             if steps.reads(models[name], pair.partner) and steps.reads(models[pair.partner], name)
         ]
-        if outcome and analysis and not ruled.schema[outcome].categorical:
+        if outcome and analysis and not (ruled.schema[outcome].categorical or self.survival):
             terms = [
                 predictors.fields[number] for number in predictors.declared(outcome, analysis.predictors)
             ]
@@ -196,6 +220,7 @@ class _Planner:
             systems=self.systems.all,
             hidden=ruled.hidden,
             views=steps.formulas,
+            survey=tuple(self.settings.survey.columns.values()) if self.settings.survey else (),
         )
 
     def _in_visit_order(self, made: Mapping[str, Step], views: list[View]) -> dict[str, Step]:

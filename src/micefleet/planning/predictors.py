@@ -1,11 +1,13 @@
 """The design's fields, and which of them predict each column."""
 
+import itertools
 from collections.abc import Iterable
+from functools import cached_property
 
 from micefleet.design.fields import Field, Indicators, code_field, number_field
 from micefleet.design.terms import Term, code_terms
 from micefleet.errors import InputError
-from micefleet.grammar import Product, parse_formula, parse_predictor
+from micefleet.grammar import Product, parse_formula, parse_predictor, quote
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.encoder import Encoder
 from micefleet.planning.survey import Findings, level_means_field
@@ -14,6 +16,7 @@ from micefleet.schema import Margin
 from micefleet.settings import Settings
 
 _BASES = ("bs", "cr", "poly")
+_ROWS_PER_SURVEY_SLOT, _MOST_SURVEY_SLOTS = 15, 96
 
 
 class Predictors:
@@ -26,6 +29,7 @@ class Predictors:
         settings: Settings,
         findings: Findings,
         hidden: set[str],
+        survival: tuple[Field, ...],
     ) -> None:
         """`hidden` columns predict nothing, since the table's own say the same."""
         self._hidden = hidden
@@ -44,6 +48,10 @@ class Predictors:
             number = self._add((saved["factor"], saved["target"]), level_means_field(saved))
             self._level_means.setdefault(saved["target"], {})[saved["factor"]] = number
         self._selected: dict[str, list[str]] = findings.get("selected", {})
+        #: Of a declared Cox model, the fields that `survival_fields` gives.
+        numbers: list[int | None] = [self._add((each.label,), each) for each in survival]
+        self.places, self._hazard = numbers or [None, None]
+        self._formula = parse_formula(settings.analysis.formula) if settings.analysis else None
         #: The declared analysis, if there is one.
         self.outcome, self._analysis = self._read_analysis()
 
@@ -54,9 +62,16 @@ class Predictors:
         return self._numbers[key]
 
     def _read_analysis(self) -> tuple[str | None, list[Product]]:
-        if not (analysis := self._settings.analysis):
+        if not ((analysis := self._settings.analysis) and (formula := self._formula)):
             return None, []
-        formula = parse_formula(analysis.formula)
+        others = [name for name in self._own if name not in formula.reserved]
+        predictors = (formula.predictor, *(term.predictor for term in formula.random))
+        products = list(
+            dict.fromkeys(product for each in predictors for product in each.expand(others) if product)
+        )
+        if formula.times:
+            self._require_usable(event := formula.response.node.columns[0], products)
+            return event, products
         if formula.response.node.operation != "column":
             raise InputError(
                 f"The outcome of the analysis must be a column, not {formula.outcome}; add it to the table."
@@ -67,9 +82,6 @@ class Predictors:
                 f"Column {outcome.name!r} is {outcome.kind}, which a {analysis.family} analysis cannot have "
                 "as its outcome; change the family or the kind."
             )
-        products = list(
-            filter(None, formula.predictor.expand([name for name in self._own if name != outcome.name]))
-        )
         self._require_usable(outcome.name, products)
         return outcome.name, products
 
@@ -84,14 +96,49 @@ class Predictors:
                     "give it another kind."
                 )
 
+    @cached_property
+    def outcomes(self) -> tuple[str, ...]:
+        """The columns that the declared analysis explains, and those that follow them."""
+        if not self._formula:
+            return ()
+        *entry, exit = self._formula.times or (self._formula.response.node,)
+        given = {
+            *(name for each in entry for name in each.columns),
+            *itertools.chain(*map(_columns, self._analysis)),
+        }
+        own = {*self._formula.response.node.columns, *exit.columns} - given
+        return tuple(sorted(own.union(*map(self._dependencies.downstream, own))))
+
     def needs_compatible_draws(self, name: str) -> bool:
-        """Whether a column acts on the outcome of the analysis in other than a straight line."""
+        """Whether no straight line from the outcome of the analysis can stand in for its likelihood."""
         changed = {name, *self._dependencies.downstream(name)}
-        return self.outcome not in changed and any(
-            other in changed and (not _is_plain(product) or self._settings.column(other).derive)
+        if not (formula := self._formula) or not changed.isdisjoint(formula.response.node.columns):
+            return False
+        if formula.times and name in self.outcomes:
+            return False
+        slopes = {
+            other for term in formula.random for each in term.predictor.expand() for other in _columns(each)
+        }
+        return any(
+            not _is_plain(product) or formula.times or other in slopes or given.derive or given.censored
             for product in self._analysis
-            for other in _columns(product)
+            for other in changed.intersection(_columns(product))
+            for given in [self._settings.column(other)]
         )
+
+    def of_analysis(self) -> list[int]:
+        """The predictors of its outcome. A Cox model has its time and its strata in the baseline hazard."""
+        assert self.outcome and self._formula
+        numbers, strata = (
+            self.of(self.outcome),
+            {name for each in self._formula.strata for name in each.columns},
+        )
+        if not self._formula.times:
+            return numbers
+        sources = {number: set(self.fields[number].sources) for number in numbers}
+        return [
+            number for number, own in sources.items() if own.isdisjoint(self.outcomes) and not own <= strata
+        ]
 
     def selects(self, name: str) -> int | None:
         """How many columns were selected to predict this one, unless all were."""
@@ -111,18 +158,64 @@ class Predictors:
             )
             self._require_usable(name, products)
             columns = []
+        else:
+            products = self._study_terms(name, columns)
         products = [
             product for product in (*products, *self._analysis) if barred.isdisjoint(_columns(product))
         ]
         columns += [_columns(product)[0] for product in products if _is_plain(product)]
         columns += [self.outcome] if self.outcome and self.outcome not in barred else []
-        spanned = {_columns(product)[0] for product in products if _is_basis(product)}
+        spanned = {
+            _columns(product)[0] for product in products if _is_basis(product) or product == self._strata
+        }
         numbers = {self._own.get(other, level_means.get(other)) for other in columns if other not in spanned}
         numbers |= {
             self._add((term.label, term.names), self._encoder.term(term))
             for term in self._terms(products, columns)
         }
+        if self._hazard is not None and barred.isdisjoint(self.fields[self._hazard].sources):
+            numbers.add(self._hazard)
         return sorted(number for number in numbers if number is not None)
+
+    @cached_property
+    def _strata(self) -> Product | None:
+        """A survey's strata as a term, unless they are groups."""
+        if (survey := self._settings.survey) and (name := survey.strata) in self._own and name:
+            return _term(quote(name) if self._schema[name].categorical else f"C({quote(name)})")
+        return None
+
+    def _study_terms(self, name: str, columns: list[str]) -> list[Product]:
+        """The logarithms of censored columns, which reach where no curve was learnt, and a survey's terms.
+
+        Its weights and strata enter by themselves and, as far as the rows allow, times each predictor.
+        """
+        margins, survey = self._encoder.margins, self._settings.survey
+        terms = [
+            _term(f"log({quote(other)})")
+            for other in columns
+            if self._settings.column(other).censored
+            and self._schema[other].kind != "datetime"
+            and margins[other].support[:1].sum() > 0
+        ]
+        if not survey:
+            return terms
+        design: list[tuple[Product, int]] = []
+        if (weights := survey.weights) in self._own and weights and len(margins[weights].support) > 1:
+            design += [
+                (_term(f"log({quote(weights)})"), 1),
+                (_term(f"I({quote(weights)})" if self._schema[weights].levels else quote(weights)), 1),
+            ]
+        if self._strata and (count := len(margins[str(survey.strata)].support) - 1):
+            design.append((self._strata, count))
+        terms += [term for term, _ in design]
+        scores = max(len(self._schema[name].levels) - 1, 1) if self._schema[name].kind == "nominal" else 1
+        room = min(margins[name].observed // (_ROWS_PER_SURVEY_SLOT * scores), _MOST_SURVEY_SLOTS)
+        for (term, width), other in itertools.product(design, columns):
+            slots = width * max(len(self._schema[other].levels) - 1, 1)
+            if other in self._own and other not in survey.columns.values() and slots <= room:
+                terms.append(term + _term(quote(other)))
+                room -= slots
+        return terms
 
     def readable(self, name: str) -> list[str]:
         """The columns that a model may read, unless its terms are named."""
@@ -138,6 +231,8 @@ class Predictors:
             *self._dependencies.downstream(name),
             *self._settings.column(name).exclude,
             *self._hidden,
+            # They may tell which cells are censored, and nothing else.
+            *(other for limit in self._encoder.rules[name].censored if limit for other in limit.columns),
         }
 
     def own(self, names: Iterable[str]) -> list[int]:
@@ -189,6 +284,10 @@ class Predictors:
         if own is not None and not isinstance(self.fields[own], Indicators):
             return own
         return self._add((name,), number_field(name, self._encoder.margins[name])) if needed else None
+
+
+def _term(text: str) -> Product:
+    return parse_predictor(text).expand()[-1]
 
 
 def _columns(product: Product) -> list[str]:

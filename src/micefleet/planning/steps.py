@@ -10,7 +10,7 @@ from micefleet.design.fields import Design
 from micefleet.errors import InputError
 from micefleet.limits import MAX_DESIGN_WIDTH
 from micefleet.methods import Target, method_named
-from micefleet.planning.choices import named_method
+from micefleet.planning.choices import bind_shift, named_method
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.predictors import Predictors
 from micefleet.planning.relations.adoption import Ruled
@@ -75,10 +75,10 @@ class Steps:
         )
 
     def of_column(self, name: str, model: Model, unfilled: set[int]) -> Step:
-        dependencies, outcome, ruled = self.dependencies, self.predictors.outcome, self.ruled
+        ruled = self.ruled
         compatible = self.predictors.needs_compatible_draws(name)
         # A compatible draw meets the outcome through the analysis. The start has none yet, and may use it.
-        unseen = (outcome, *dependencies.downstream(outcome)) if outcome and compatible else ()
+        unseen = self.predictors.outcomes if compatible else ()
         barred, equations = self.fields_reading(*unseen), self.systems.equations_of(name)
         own = [view for view in self.views if view.move.columns == (name,)]
         # The start draws parts in the light of their total, so that little is left to reconcile.
@@ -92,7 +92,10 @@ class Steps:
             self.design.slots(number for number in model.predictors if number not in barred),
             self.design.slots(sorted(starting)),
             compatible=compatible,
-            fits_completed=compatible or model.of_analysis or self._partly_known(name, model),
+            fits_completed=compatible
+            or model.of_analysis
+            or bool(ruled.rules[name].censored)
+            or self._partly_known(name, model),
             predictors=tuple(other for other in self.predictors.readable(name) if other not in unseen),
             named_terms=named,
             yields=(*equations, *(each for view in own for each in view.move.given)),
@@ -177,12 +180,15 @@ class Steps:
         # The margins also count rows that are gated or held out, which can hide how little a pair overlaps.
         if (pair := self.slow_pairs.get(name)) and self.reads(model, pair.partner):
             overlap = min(overlap, pair.share)
+        given, places = self.settings.column(name), self.predictors.places if model.of_analysis else None
         target = Target(
             column,
             margin,
             model.method,
             named=name not in self.formulas and bool(named_method(column, self.settings)),
-            delta=self.settings.column(name).delta,
+            delta=0.0 if isinstance(given.delta, str) else given.delta,
+            shift=bind_shift(name, given, self.ruled.schema),
+            survival=0 if places is None else self.design.spans[places].start,
             overlap=overlap,
             unshrunk=tuple(self.design.slots(self.predictors.declared(name, model.predictors))[1:].tolist()),
             strata=0 if model.strata is None else self.design.spans[model.strata].start,

@@ -22,7 +22,10 @@ def widened(plan: Plan, fields: Iterable[Field]) -> Plan:
             unshrunk=tuple(moved[list(step.target.unshrunk)].tolist()),
             strata=int(moved[step.target.strata]),
         )
-        return replace(step, target=target, slots=moved[step.slots], start_slots=moved[step.start_slots])
+        effects = tuple(replace(each, slope=int(moved[each.slope])) for each in step.effects)
+        return replace(
+            step, target=target, effects=effects, slots=moved[step.slots], start_slots=moved[step.start_slots]
+        )
 
     steps = {name: changed(step) for name, step in plan.steps.items()}
     return replace(plan, design=design, steps=steps, outcome=plan.outcome and changed(plan.outcome))

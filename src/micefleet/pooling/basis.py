@@ -138,8 +138,8 @@ def _check_outcome(model: Regression, totals: np.ndarray) -> None:
     response = model.response
     if isinstance(response, Levels) and not totals.all():
         raise _empty_level(response, totals)
-    if model.family == "poisson" and not totals.all():
-        raise InputError(f"The outcome {response.label!r} is zero in every row analysed; choose another.")
+    if model.family in ("poisson", "cox") and not totals.all():
+        raise InputError(f"The outcome {response.label!r} has no event in the rows analysed; choose another.")
 
 
 def _check_levels(model: Regression, sums: np.ndarray, norms: np.ndarray, rows: int) -> None:

@@ -1,7 +1,7 @@
 """Which groups an analysis treats as its independent units, and sums over each of them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,7 @@ from micefleet.design.factors import Levels
 from micefleet.errors import InputError, counted
 from micefleet.pooling.group_totals import joined
 from micefleet.pooling.poolable import PoolableTables
+from micefleet.pooling.regression import rows_of
 from micefleet.sampler.groups import KEYS, Grouping, key_of
 from micefleet.sampler.identities import keys_within, outermost_keys
 from micefleet.tasks import Mapper
@@ -45,51 +46,95 @@ class GroupSums(Protocol):
         """Shape (groups, width), given the number of each row's group."""
 
 
+class Totals(NamedTuple):
+    """Of some groups."""
+
+    #: Shape (groups, width).
+    sums: np.ndarray
+    #: The number of each one's stratum, in a survey.
+    strata: np.ndarray
+
+
+@dataclass(frozen=True)
+class Strata:
+    """Of a survey. One that names none has a single stratum."""
+
+    #: Rising.
+    keys: np.ndarray
+    #: The units in each, whether an analysis has their rows or not.
+    units: np.ndarray
+
+    @property
+    def df(self) -> int:
+        return int(self.units.sum()) - len(self.units)
+
+    @property
+    def inflation(self) -> np.ndarray:
+        return self.units / (self.units - 1)
+
+
 @dataclass(frozen=True)
 class Clusters:
     tables: PoolableTables
-    #: The column of ids, then any that stand in where it has a gap.
+    #: The column of ids, then any that stand in where it has a gap. With none, each row is a group.
     ids: tuple[str, ...]
-    #: The outer column of ids, since inner ids may repeat from one outer group to the next.
+    #: The outer column of ids, or the strata, since inner ids may repeat from one to the next.
     within: str | None = None
     #: The most groups and the most rows that a stripe has.
     most: tuple[int, int] = (0, 0)
+    #: If the groups are a survey's units.
+    strata: Strata | None = None
 
-    def keys(self, stripe: int) -> tuple[np.ndarray, np.ndarray]:
-        """And where the id is known."""
+    def keys(self, stripe: int, rows: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Also where the id is known, and the keys of `within`. With no ids, it must be told the `rows`."""
         keys = dict(self.tables.keys(stripe, [*self.ids, *filter(None, [self.within])]))
+        outer = keys[key_of(self.within)] if self.within else None
+        if not self.ids:
+            return np.arange(rows) + float(stripe << 32), np.ones(rows, bool), outer
         own = key_of(self.ids[0])
-        if self.within:
-            keys[own] = keys_within(keys[own], keys[key_of(self.within)])
-        return outermost_keys(self.ids, keys, stripe << 32), ~np.isnan(keys[own])
+        if outer is not None:
+            keys[own] = keys_within(keys[own], outer)
+        return outermost_keys(self.ids, keys, stripe << 32), ~np.isnan(keys[own]), outer
 
     def totals(
         self,
-        by_table: Sequence[GroupSums],
+        by_table: Mapping[int, GroupSums],
         mapper: Mapper,
-        finish: Callable[[int, Iterator[np.ndarray]], Any],
+        finish: Callable[[int, Iterator[Totals]], Any],
     ) -> list[Any]:
-        """`finish` gets each table's number and, some groups at a time, its sums of shape (groups, width)."""
-        first, (groups, rows) = by_table[0], self.most
-        shares = -(-min(groups * first.cells, rows) * (first.width + 1) * 8 // TASK_BYTES)
+        """`finish` gets each table's number and its sums, some groups at a time."""
+        first, (groups, rows) = next(iter(by_table.values())), self.most
+        shares = -(-min(groups * first.cells, rows) * (first.width + 1) * 8 // TASK_BYTES) if self.ids else 1
         places = list(product(range(self.tables.stripe_count), range(shares)))
-        tasks = ((sums, imputation, *place) for imputation, sums in enumerate(by_table) for place in places)
-        parts = mapper(partial(_group_sums, self, shares), tasks)
+        tasks = ((sums, imputation, *place) for imputation, sums in by_table.items() for place in places)
+        parts, join = mapper(partial(_group_sums, self, shares), tasks), joined if self.ids else iter
         return [
-            finish(imputation, (totals[:, 1:] for totals in joined(islice(parts, len(places)))))
-            for imputation in range(len(by_table))
+            finish(imputation, map(_unpacked, join(islice(parts, len(places))))) for imputation in by_table
         ]
 
 
 def _group_sums(clusters: Clusters, shares: int, task: tuple[GroupSums, int, int, int]) -> np.ndarray:
+    """For each group: its key, a one, the number of its stratum, and its sums."""
     wanted, imputation, stripe, share = task
     values = clusters.tables.working(imputation, stripe, wanted.columns)
-    keys = wanted.divide(clusters.keys(stripe)[0], values)
+    keys, _, outer = clusters.keys(stripe, len(values[wanted.columns[0]]))
+    keys = wanted.divide(keys, values)
+    strata = clusters.strata.keys.searchsorted(outer) if clusters.strata and outer is not None else 0 * keys
     rows = np.flatnonzero((share * KEYS / shares <= keys) & (keys < (share + 1) * KEYS / shares))
     if len(rows) < len(keys):
-        keys, values = keys.take(rows), {name: cells.take(rows) for name, cells in values.items()}
-    distinct, members = np.unique(keys, return_inverse=True)
-    return np.column_stack([distinct, wanted.sums(values, members, len(distinct))])
+        keys, strata, values = keys.take(rows), strata.take(rows), rows_of(values, rows)
+    distinct, members = np.unique(keys, return_inverse=True) if clusters.ids else (keys, np.arange(len(keys)))
+    packed = np.ones((len(distinct), 3 + wanted.width))
+    packed[:, 0], packed[members, 2], packed[:, 3:] = (
+        distinct,
+        strata,
+        wanted.sums(values, members, len(distinct)),
+    )
+    return packed
+
+
+def _unpacked(joined: np.ndarray) -> Totals:
+    return Totals(joined[:, 3:], np.rint(joined[:, 2] / joined[:, 1]).astype(np.intp))
 
 
 class Choice(NamedTuple):
@@ -101,7 +146,10 @@ class Choice(NamedTuple):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return {"groups": self.clusters.ids[0] if self.clusters else None, "note": self.note}
+        return {
+            "groups": self.clusters.ids[0] if self.clusters and self.clusters.ids else None,
+            "note": self.note,
+        }
 
 
 def choose(
@@ -120,7 +168,7 @@ def choose(
         if (name := candidate.ids[0]) in absorbed:
             reasons.append(f"the analysis has the levels of {name!r}")
             continue
-        clusters, count = _surveyed(candidate, mapper)
+        clusters, count = measured(candidate, mapper)
         if count >= FEWEST_GROUPS:
             return Choice(clusters, _note(f"are cluster-robust by {name!r}", reasons), doubtful)
         doubtful = True
@@ -151,7 +199,7 @@ def _named(tables: PoolableTables, asked: Any, mapper: Mapper) -> Choice:
         raise InputError("groups must be the name of a column, or [] for independent rows.")
     if not names:
         return Choice()
-    clusters, count = _surveyed(Clusters(tables, tuple(tables.schema[name].name for name in names)), mapper)
+    clusters, count = measured(Clusters(tables, tuple(tables.schema[name].name for name in names)), mapper)
     if count < 2:
         raise InputError(
             f"Column {names[0]!r} has {counted(count, 'group')}, but cluster-robust errors need 2 or more; "
@@ -160,16 +208,16 @@ def _named(tables: PoolableTables, asked: Any, mapper: Mapper) -> Choice:
     return Choice(clusters, _note(f"are cluster-robust by {names[0]!r}", ()))
 
 
-def _surveyed(clusters: Clusters, mapper: Mapper) -> tuple[Clusters, int]:
+def measured(clusters: Clusters, mapper: Mapper) -> tuple[Clusters, int]:
     """With `most` set; and how many ids there are, up to `FEWEST_GROUPS`."""
     groups, rows, some = zip(
-        *mapper(partial(_survey, clusters), range(clusters.tables.stripe_count)), strict=True
+        *mapper(partial(_measure, clusters), range(clusters.tables.stripe_count)), strict=True
     )
     count = min(len(np.unique(np.concatenate(some))), FEWEST_GROUPS)
-    return Clusters(clusters.tables, clusters.ids, clusters.within, (max(groups), max(rows))), count
+    return replace(clusters, most=(max(groups), max(rows))), count
 
 
-def _survey(clusters: Clusters, stripe: int) -> tuple[int, int, np.ndarray]:
-    keys, known = clusters.keys(stripe)
+def _measure(clusters: Clusters, stripe: int) -> tuple[int, int, np.ndarray]:
+    keys, known, _ = clusters.keys(stripe)
     distinct = np.unique(keys[known])
     return len(distinct) + int(np.count_nonzero(~known)), len(keys), distinct[:FEWEST_GROUPS].copy()

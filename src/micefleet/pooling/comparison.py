@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from micefleet.errors import InputError
 from micefleet.pooling.basis import survey
-from micefleet.pooling.fits import Fit, complete_df, fit_all, loglik_at_slopes
+from micefleet.pooling.fits import Fit
+from micefleet.pooling.fitters import complete_df, fit_all, logliks_at
 from micefleet.pooling.passes import AnalysisDesign
 from micefleet.pooling.regression import Regression
 from micefleet.pooling.rubin import adjusted_df
@@ -80,6 +80,10 @@ def split_coordinates(
         raise InputError(
             "Models under comparison need an intercept and the same outcome; change the formulas."
         )
+    if _frame(model) != _frame(null):
+        raise InputError(
+            "Only fixed terms can be tested; give both models the same offset, strata and random terms."
+        )
     refusal = InputError("The second model is not a smaller case of the first; give the larger model first.")
     if not set(null.columns) <= set(model.columns) or len(null.design_names) >= len(model.design_names):
         raise refusal
@@ -97,19 +101,27 @@ def split_coordinates(
     return directions[:, :kept], directions[:, kept:]
 
 
-def d1(design: AnalysisDesign, fits: list[Fit], added: np.ndarray) -> Comparison:
+def _frame(model: Regression) -> tuple[object, ...]:
+    strata = {each.label for each in model.survival.strata} if model.survival else None
+    return repr(model.offset), strata, {(each.ids, *each.names, *each.free.flat) for each in model.random}
+
+
+def d1(design: AnalysisDesign, null: Regression, fits: list[Fit], added: np.ndarray) -> Comparison:
+    if (dfs := complete_df(fits)).ndim:
+        dfs = dfs[~np.isin(design.model.parameter_names, null.parameter_names)]
+    df = float(dfs.min())
     family = design.model.likelihood
     contrasts = added.T
     if family is not None:
         contrasts = np.pad(np.kron(np.eye(family.scores), contrasts), [(0, 0), (0, family.extras)])
-    if fits[0].groups and len(contrasts) > complete_df(design, fits):
+    if fits[0].groups and len(contrasts) > df:
         raise InputError(
             f"A cluster-robust test of {len(contrasts):,} parameters needs more than "
             f"{fits[0].groups:,} groups; test fewer terms."
         )
     estimates = np.array([fit.parameters for fit in fits]) + (0 if family else design.basis.guess)
     covariances = np.array([contrasts @ fit.covariance @ contrasts.T for fit in fits])
-    return wald_test(estimates @ contrasts.T, covariances, complete_df(design, fits))
+    return wald_test(estimates @ contrasts.T, covariances, df)
 
 
 def d3(design: AnalysisDesign, fits: list[Fit], kept: np.ndarray, mapper: Mapper) -> Comparison:
@@ -126,5 +138,6 @@ def _mean_logliks(design: AnalysisDesign, fits: list[Fit], mapper: Mapper) -> np
     own = [fit.loglik for fit in fits]
     if fits[0] is fits[-1]:
         return np.mean([own, own], axis=1)
-    at_pooled = partial(loglik_at_slopes, np.mean([fit.parameters for fit in fits], axis=0))
-    return np.mean([own, design.each(at_pooled, range(len(fits)), mapper)], axis=1)
+    return np.mean(
+        [own, logliks_at(design, np.mean([fit.parameters for fit in fits], axis=0), mapper)], axis=1
+    )

@@ -1,23 +1,21 @@
 """Fit an analysis model to each completed table, by least squares or maximum likelihood with no prior."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from micefleet.design.expressions import Values
 from micefleet.errors import InputError
 from micefleet.numerics.families import Family
 from micefleet.numerics.least_squares import least_squares
 from micefleet.numerics.linalg import Cholesky
-from micefleet.numerics.newton import Sums, likelihood_sums, maximise
+from micefleet.numerics.newton import Sums, maximise, tile_sums
 from micefleet.pooling.basis import find_basis
 from micefleet.pooling.clusters import Clusters
-from micefleet.pooling.group_totals import add_rows
 from micefleet.pooling.passes import AnalysisDesign, TableRows, Tile
-from micefleet.pooling.poolable import distinct_imputations
+from micefleet.pooling.sandwich import Meat, clustered_meats
 from micefleet.tasks import Mapper
 
 # The solver limits its steps, but where outliers make up a column's spread its coefficient can be thousands.
@@ -35,28 +33,37 @@ class Fit:
     rows: int
     #: The inverse of the information, or for least squares of the cross-products.
     bread: np.ndarray
-    #: How many the rows fall into, if the covariance is cluster-robust.
+    #: The degrees of freedom had no value been missing: one number, or one for each term.
+    df: float | np.ndarray
+    #: How many the rows fall into, if the covariance rests on them.
     groups: int | None = None
 
 
-def complete_df(design: AnalysisDesign, fits: list[Fit]) -> int:
-    """The degrees of freedom had no value been missing."""
-    return min(fit.groups - 1 if fit.groups else fit.rows - design.model.size for fit in fits)
-
-
-def fit_all(design: AnalysisDesign, mapper: Mapper, clusters: Clusters | None = None) -> list[Fit]:
-    tables, family = design.tables, design.model.likelihood
-    imputations = range(distinct_imputations(tables, design.model.columns))
+def fit_rows(
+    design: AnalysisDesign, imputations: range, mapper: Mapper, clusters: Clusters | None
+) -> list[Fit]:
+    """Of a model whose likelihood is a sum over rows."""
+    family = design.model.likelihood
     if family is None:
         fits = design.each(_fit_linear, imputations, mapper)
     else:
-        start = family.start(design.basis.width, design.basis.margin) * design.model.intercept
-        fits = design.each(partial(_fit_likelihood, family, start), imputations[:1], mapper)
+        fits = design.each(partial(_fit_likelihood, family, None), imputations[:1], mapper)
         fits += design.each(partial(_fit_likelihood, family, fits[0].parameters), imputations[1:], mapper)
-    if clusters:
-        scores = [_GroupScores(design, fit.parameters) for fit in fits]
-        fits = clusters.totals(scores, mapper, partial(_clustered, design, clusters.ids[0], fits))
-    return fits * (tables.m // len(fits))
+    if not clusters:
+        return fits
+    gradients = {at: partial(_gradients, family, fit.parameters) for at, fit in enumerate(fits)}
+    meats = clustered_meats(design, gradients, clusters, mapper)
+    return [sandwiched(design, fit, meat) for fit, meat in zip(fits, meats, strict=True)]
+
+
+def sandwiched(design: AnalysisDesign, fit: Fit, meat: Meat) -> Fit:
+    """With the small-sample factor of statsmodels. R's survey and survival have none."""
+    factor = 1.0
+    if not (meat.of_survey or design.model.survival):
+        factor = meat.groups / (meat.groups - 1) * (fit.rows - 1) / (fit.rows - design.model.size)
+    return replace(
+        fit, covariance=fit.bread @ meat.products @ fit.bread * factor, df=meat.df, groups=meat.groups
+    )
 
 
 def by_term(design: AnalysisDesign, fits: list[Fit]) -> tuple[np.ndarray, np.ndarray]:
@@ -102,8 +109,8 @@ def loglik_at_slopes(parameters: np.ndarray, rows: TableRows) -> float:
 def _cross_products(block: Tile) -> tuple[np.ndarray, int]:
     matrix, y = block.matrix, block.y
     cross = np.empty((len(matrix.slots) + 1,) * 2)
-    cross[:-1, :-1], cross[-1, -1] = matrix.gram(), y @ y
-    cross[-1, :-1] = cross[:-1, -1] = matrix.weighted_sums(y[None])[0]
+    cross[:-1, :-1], cross[-1, -1] = matrix.gram(block.weights), y @ block.weighted(y)
+    cross[-1, :-1] = cross[:-1, -1] = matrix.weighted_sums(block.weighted(y)[None])[0]
     return cross, len(y)
 
 
@@ -120,11 +127,15 @@ def _fit_linear(rows: TableRows) -> Fit:
     covariance = bread * (fit.residual_squares / (count - width))
     if rows.design.model.robust:
         covariance = _sandwich(rows, fit.coefficients, bread, count)
-    return Fit(fit.coefficients, covariance, _linear_loglik(fit.residual_squares, count), count, bread)
+    return Fit(
+        fit.coefficients, covariance, _linear_loglik(fit.residual_squares, count), count, bread, count - width
+    )
 
 
 def _sums(family: Family, parameters: np.ndarray, block: Tile) -> tuple[Sums, int]:
-    return likelihood_sums(family, block.matrix, block.y, parameters, True), len(block.y)
+    return tile_sums(family, block.matrix, block.y, parameters, True, block.weights, block.offset), len(
+        block.y
+    )
 
 
 def _maximise(
@@ -143,11 +154,32 @@ def _maximise(
     return optimum.parameters * _STRIDE, optimum.converged
 
 
-def _fit_likelihood(family: Family, start: np.ndarray, rows: TableRows) -> Fit:
+def _fit_likelihood(family: Family, start: np.ndarray | None, rows: TableRows) -> Fit:
+    model, basis = rows.design.model, rows.design.basis
+    if start is None:
+        start = family.start(basis.width, basis.margin) * model.intercept
+        if model.offset and model.intercept:
+            total, count = rows.total(_offsets)
+            start[family.baseline(basis.width)] += total / count * (-1 if family.has_intercept else 1)
+    fit = maximum_likelihood(family, lambda at: rows.total(partial(_sums, family, at)), start, rows)
+    return (
+        replace(fit, covariance=_sandwich(rows, fit.parameters, fit.bread, fit.rows)) if model.robust else fit
+    )
+
+
+def _offsets(block: Tile) -> tuple[float, int]:
+    assert block.offset is not None
+    return float(block.offset.sum()), len(block.y)
+
+
+def maximum_likelihood(
+    family: Family, sums_at: Callable[[np.ndarray], tuple[Sums, int]], start: np.ndarray, rows: TableRows
+) -> Fit:
+    """`sums_at` also counts the rows."""
     latest: list[Any] = []
 
     def evaluate(at: np.ndarray) -> Sums:
-        latest[:] = at, *rows.total(partial(_sums, family, at))
+        latest[:] = at, *sums_at(at)
         return latest[1]
 
     optimum, converged = _maximise(family, evaluate, start, rows)
@@ -162,10 +194,8 @@ def _fit_likelihood(family: Family, start: np.ndarray, rows: TableRows) -> Fit:
     finite = converged and count * step @ step < 1e-3 and count > free.sum()
     if not finite or len(factor.active) < free.sum():
         raise _unidentified(rows, hessian + np.diag(~free * hessian.trace()))
-    covariance = bread = factor.inverse()
-    if rows.design.model.robust:
-        covariance = _sandwich(rows, optimum + step, bread, count)
-    return Fit(optimum + step, covariance, loglik, count, bread)
+    bread = factor.inverse()
+    return Fit(optimum + step, bread, loglik, count, bread, count - rows.design.model.size)
 
 
 def _sandwich(rows: TableRows, parameters: np.ndarray, bread: np.ndarray, count: int) -> np.ndarray:
@@ -191,56 +221,14 @@ def _gradients(family: Family | None, parameters: np.ndarray, block: Tile) -> np
     """Shape (rows, parameters)."""
     matrix, dense = block.matrix, block.matrix.dense()
     if family is None:
-        return dense * _residuals(parameters, block)[:, None]
+        return dense * block.weighted(_residuals(parameters, block))[:, None]
     coefficients, thresholds = family.split(parameters)
-    derivatives = family.derivatives(matrix.scores(coefficients), block.y, thresholds)
-    parts = [dense * score[:, None] for score in derivatives.scores]
+    eta = matrix.scores(coefficients) + (0 if block.offset is None else block.offset)
+    derivatives = family.derivatives(eta, block.y, thresholds)
+    parts = [dense * score[:, None] for score in block.weighted(derivatives.scores)]
     if derivatives.extras_by_row:
-        parts.append(derivatives.extras_by_row().T)
+        parts.append(block.weighted(derivatives.extras_by_row()).T)
     return np.hstack(parts)
-
-
-@dataclass(frozen=True)
-class _GroupScores:
-    """Each group's gradient, and then whether any of its rows is analysed."""
-
-    design: AnalysisDesign
-    parameters: np.ndarray
-    cells = 1
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return self.design.model.columns
-
-    @property
-    def width(self) -> int:
-        return len(self.parameters) + 1
-
-    def divide(self, keys: np.ndarray, values: Values) -> np.ndarray:
-        return keys
-
-    def sums(self, values: Values, members: np.ndarray, groups: int) -> np.ndarray:
-        totals = np.zeros((groups, self.width))
-        for tile, rows in self.design.tiles_of(values):
-            gradients = _gradients(self.design.model.likelihood, self.parameters, tile)
-            add_rows(members[rows], np.ascontiguousarray(gradients), totals)
-            totals[members[rows], -1] = 1
-        return totals
-
-
-def _clustered(
-    design: AnalysisDesign, name: str, fits: list[Fit], imputation: int, totals: Iterator[np.ndarray]
-) -> Fit:
-    """The sandwich of the groups' gradients, with the small-sample factor that statsmodels uses."""
-    fit = fits[imputation]
-    meat, groups = np.zeros_like(fit.bread), 0
-    for some in totals:
-        meat += some[:, :-1].T @ some[:, :-1]
-        groups += int(np.count_nonzero(some[:, -1]))
-    if groups < 2:
-        raise InputError(f"The rows analysed are all in one group of {name!r}; give groups=[].")
-    factor = groups / (groups - 1) * (fit.rows - 1) / (fit.rows - design.model.size)
-    return replace(fit, covariance=fit.bread @ meat @ fit.bread * factor, groups=groups)
 
 
 def _unidentified(rows: TableRows, information: np.ndarray) -> InputError:

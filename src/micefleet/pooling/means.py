@@ -1,131 +1,26 @@
-"""Pooled means and shares, overall or by group."""
+"""Pooled means, shares, standard deviations and quantiles, overall or by group."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, product
-from typing import NamedTuple
 
 import numpy as np
 lazy import pandas as pd
 
-from micefleet.design.expressions import Expression, Values, modelled_column
-from micefleet.design.factors import Levels, bind_levels
+from micefleet.design.expressions import Values
+from micefleet.design.factors import Levels
 from micefleet.errors import InputError
-from micefleet.grammar import Factor, Node, parse_expression
-from micefleet.pooling.clusters import Clusters
+from micefleet.pooling.clusters import Clusters, Strata, Totals
 from micefleet.pooling.group_totals import add_rows
 from micefleet.pooling.poolable import PoolableTables, distinct_imputations
-from micefleet.pooling.regression import usable_rows
+from micefleet.pooling.quantiles import quantiles_of
 from micefleet.pooling.rubin import as_frame, combine, t_quantile
+from micefleet.pooling.summaries import Moments, Summary, terms_of
 from micefleet.sampler.identities import keys_within
-from micefleet.schema import Margin, Schema
 from micefleet.tasks import Mapper
 
-MAX_RESULT_ROWS = 200_000
-
-
-class Moments(NamedTuple):
-    """Each of shape (groups, terms)."""
-
-    rows: np.ndarray
-    mean: np.ndarray
-    squares: np.ndarray
-
-
-@dataclass(frozen=True)
-class Summary:
-    subjects: tuple[Expression | Levels, ...]
-    by: tuple[Levels, ...]
-
-    @classmethod
-    def bind(
-        cls, columns: Sequence[str], by: Sequence[str], schema: Schema, margins: Mapping[str, Margin]
-    ) -> Summary:
-        def factor(text: str) -> Factor:
-            node = Node("column", value=text) if text in schema else parse_expression(text)
-            if not node.columns:
-                raise InputError(f"{text!r} uses no column; name a column or an expression of columns.")
-            return Factor(text, node)
-
-        subjects = [
-            bind_levels(each, schema, margins)
-            if each.node.operation == "column" and modelled_column(each.node.value, schema).categorical
-            else Expression.of(each.node, each.label, schema)
-            for each in map(factor, columns)
-        ]
-        if not subjects:
-            raise InputError("There is no column to average; name at least one.")
-        summary = cls(tuple(subjects), tuple(bind_levels(factor(text), schema, margins) for text in by))
-        if summary.groups * len(summary.terms) > MAX_RESULT_ROWS:
-            raise InputError(
-                f"The result would have over {MAX_RESULT_ROWS:,} rows; use fewer groups or columns."
-            )
-        return summary
-
-    @property
-    def factors(self) -> tuple[Expression | Levels, ...]:
-        return self.subjects + self.by
-
-    @property
-    def groups(self) -> int:
-        return math.prod(len(factor.levels) for factor in self.by)
-
-    @property
-    def terms(self) -> list[tuple[str, bool]]:
-        """Each term's name, and whether it is a share."""
-        terms = []
-        for subject in self.subjects:
-            if isinstance(subject, Levels):
-                terms += [(f"{subject.label}[{level}]", True) for level in subject.levels]
-            else:
-                terms.append((subject.text, subject.condition))
-        return terms
-
-    @property
-    def columns(self) -> list[str]:
-        sources = [each.source if isinstance(each, Levels) else each for each in self.factors]
-        return list(dict.fromkeys(name for source in sources for name in source.columns))
-
-    def cells_of(self, values: Values) -> np.ndarray:
-        """The number of each row's combination of the levels of `by`. NaN if it has none."""
-        cells = np.zeros(len(values[self.columns[0]]))
-        for factor in self.by:
-            cells = cells * len(factor.levels) + factor.codes(values)
-        return cells
-
-    def moments(self, tables: PoolableTables, task: tuple[int, int]) -> Moments:
-        values = tables.working(*task, self.columns)
-        group = self.cells_of(values)
-        parts = [self._moments_of(subject, values, group) for subject in self.subjects]
-        return Moments(*map(np.hstack, zip(*parts, strict=True)))
-
-    def _moments_of(self, subject: Expression | Levels, values: Values, group: np.ndarray) -> Moments:
-        if isinstance(subject, Levels):
-            width = len(subject.levels)
-            cells = group * width + subject.codes(values)
-            known = cells[~np.isnan(cells)].astype(np.intp)
-            counts = np.bincount(known, minlength=self.groups * width).reshape(self.groups, width)
-            rows = np.broadcast_to(counts.sum(axis=1, keepdims=True), counts.shape)
-            shares = counts / np.maximum(rows, 1)
-            return Moments(rows, shares, counts * (1 - shares))
-        x = subject.evaluate(values)
-        kept = usable_rows(subject.text, subject.columns, x[None], values) & ~np.isnan(group)
-        x, codes = x[kept], group[kept].astype(np.intp)
-        rows, mean = np.bincount(codes, minlength=self.groups), np.zeros(self.groups)
-        # The second round recovers the digits that a large offset cost the first.
-        for _ in range(2):
-            mean += np.bincount(codes, x - mean[codes], self.groups) / np.maximum(rows, 1)
-        return Moments(
-            rows[:, None], mean[:, None], np.bincount(codes, (x - mean[codes]) ** 2, self.groups)[:, None]
-        )
-
-
-def _merge(left: Moments, right: Moments) -> Moments:
-    rows, gap = left.rows + right.rows, right.mean - left.mean
-    share = right.rows / np.maximum(rows, 1)
-    return Moments(rows, left.mean + gap * share, left.squares + right.squares + gap**2 * left.rows * share)
+_MOST_STRATUM_TOTALS = 30_000_000
 
 
 @dataclass(frozen=True)
@@ -158,56 +53,84 @@ class _Deviations:
 
     def sums(self, values: Values, members: np.ndarray, groups: int) -> np.ndarray:
         cells, deviations, counts = np.zeros(groups, np.intp), [], []
-        cells[members], first = self.summary.cells_of(values), 0
+        cells[members], first, weights = self.summary.cells_of(values), 0, self.summary.domain.weights(values)
         for subject in self.summary.subjects:
             x = subject.codes(values) if isinstance(subject, Levels) else subject.evaluate(values)
-            own, x, width = members[np.isfinite(x)], x[np.isfinite(x)], _terms_of(subject)
+            kept, width = np.isfinite(x), terms_of(subject)
+            own, x, weight = members[kept], x[kept], 1.0 if weights is None else weights[kept]
             means = self.means[cells, first : (first := first + width)]
-            counts.append(np.bincount(own, minlength=groups))
+            counts.append(np.bincount(own, weight * np.ones(len(x)), groups))
             if isinstance(subject, Levels):
-                hits = np.bincount(own * width + x.astype(np.intp), minlength=groups * width)
+                hits = np.bincount(own * width + x.astype(np.intp), weight * np.ones(len(x)), groups * width)
                 deviations.append(hits.reshape(groups, width) - counts[-1][:, None] * means)
             else:
-                deviations.append(np.bincount(own, x - means[own, 0], groups))
+                deviations.append(np.bincount(own, weight * (x - means[own, 0]), groups))
         rows = np.bincount(members, minlength=groups)
         return np.column_stack([*deviations, *counts, rows, rows * cells])
 
 
-def _terms_of(subject: Expression | Levels) -> int:
-    return len(subject.levels) if isinstance(subject, Levels) else 1
-
-
-def _cluster_squares(summary: Summary, imputation: int, totals: Iterator[np.ndarray]) -> np.ndarray:
-    """Shape (2, cells, terms): the squares of the clusters' sums of `_Deviations`, and how many have rows."""
-    terms = len(summary.terms)
-    sums = np.zeros((summary.groups, terms + len(summary.subjects)))
-    for some in totals:
-        cells = np.rint(some[:, -1] / some[:, -2]).astype(np.intp)
-        add_rows(cells, np.hstack([some[:, :terms] ** 2, some[:, terms:-2] > 0]), sums)
-    return np.array([sums[:, :terms], sums[:, terms:].repeat(list(map(_terms_of, summary.subjects)), axis=1)])
+def _spreads(
+    summary: Summary, strata: Strata | None, imputation: int, totals: Iterator[Totals]
+) -> np.ndarray:
+    """Shape (2, cells, terms): the variance of each total of `_Deviations`, and its clusters."""
+    terms, count = len(summary.terms), len(strata.units) if strata else 1
+    if count * summary.groups * terms > _MOST_STRATUM_TOTALS:
+        raise InputError(
+            f"The result is too large for a survey of {count:,} strata; use fewer groups or columns."
+        )
+    sums, by_stratum = (
+        np.zeros((summary.groups, terms + len(summary.subjects))),
+        np.zeros((count * summary.groups, terms)),
+    )
+    for some, numbers in totals:
+        cells, own = np.rint(some[:, -1] / some[:, -2]).astype(np.intp), np.ascontiguousarray(some[:, :terms])
+        inflation = strata.inflation.take(numbers)[:, None] if strata else 1
+        add_rows(cells, np.hstack([inflation * own**2, some[:, terms:-2] > 0]), sums)
+        add_rows(numbers * summary.groups + cells, own, by_stratum)
+    squares, units = sums[:, :terms], sums[:, terms:].repeat(list(map(terms_of, summary.subjects)), axis=1)
+    if not strata:
+        return np.array([squares * units / (units - 1).clip(1), units])
+    squares -= (by_stratum.reshape(count, -1, terms) ** 2 / (strata.units - 1)[:, None, None]).sum(axis=0)
+    return np.array([squares.clip(0), units])
 
 
 def pooled_means(
-    tables: PoolableTables, summary: Summary, level: float, mapper: Mapper, clusters: Clusters | None
+    tables: PoolableTables,
+    summary: Summary,
+    quantiles: Sequence[float],
+    level: float,
+    mapper: Mapper,
+    clusters: Clusters | None,
 ) -> pd.DataFrame:
     distinct, stripes = distinct_imputations(tables, summary.columns), tables.stripe_count
     parts = mapper(partial(summary.moments, tables), product(range(distinct), range(stripes)))
-    each = [reduce(_merge, islice(parts, stripes)) for _ in range(distinct)] * (tables.m // distinct)
-    rows, means, squares = (np.reshape(field, (tables.m, -1)) for field in zip(*each, strict=True))
+    each = [reduce(Moments.merged, islice(parts, stripes)) for _ in range(distinct)]
+    copies, strata = tables.m // distinct, clusters.strata if clusters else None
+    rows, weight, means, squares = (
+        np.reshape(field, (tables.m, -1)) for field in zip(*each * copies, strict=True)
+    )
     names, are_shares = zip(*summary.terms, strict=True)
-    units = rows
-    if clusters:
-        deviations = [_Deviations(summary, moments.mean) for moments in each[:distinct]]
-        found = clusters.totals(deviations, mapper, partial(_cluster_squares, summary))
-        squares, units = np.reshape(found * (tables.m // distinct), (tables.m, 2, -1)).swapaxes(0, 1)
+    shares = np.tile(are_shares, summary.groups)
     with np.errstate(all="ignore"):
-        variances = np.where(units > 1, squares / (units - 1) / rows * (units / rows), np.nan)
-        pooled = combine(np.where(rows > 0, means, np.nan), variances, units.min(axis=0) - 1.0, level)
-        pooled["rows"] = rows.mean(axis=0)
+        spreads, units = squares * rows / (rows - 1), rows
+        sd = np.sqrt((spreads / weight).mean(axis=0))
         if clusters:
+            deviations = {at: _Deviations(summary, moments.mean) for at, moments in enumerate(each)}
+            found = clusters.totals(deviations, mapper, partial(_spreads, summary, strata))
+            spreads, units = np.reshape(found * copies, (tables.m, 2, -1)).swapaxes(0, 1)
+        variances, df = np.where(units > 1, spreads / weight**2, np.nan), units.min(axis=0) - 1.0
+        pooled = combine(np.where(rows > 0, means, np.nan), variances, strata.df if strata else df, level)
+        pooled["rows"] = rows.mean(axis=0)
+        if clusters and clusters.ids:
             pooled["groups"] = units.min(axis=0)
         for side, bound in zip(("ci_low", "ci_high"), _wilson_interval(pooled, level), strict=True):
-            pooled[side] = np.where(np.tile(are_shares, summary.groups), bound, pooled[side])
+            pooled[side] = np.where(shares, bound, pooled[side])
+    pooled["sd"] = np.where(shares, np.nan, sd)
+    if quantiles:
+        points = np.mean(
+            [quantiles_of(tables, summary, own, quantiles, at, mapper) for at, own in enumerate(each)], axis=0
+        )
+        pooled |= {f"{100 * share:g}%": own.ravel() for share, own in zip(quantiles, points, strict=True)}
     index = pd.Index(names, name="term")
     if summary.by:
         levels = [factor.levels for factor in summary.by]

@@ -13,7 +13,7 @@ from micefleet.numerics.matrix import Matrix, Packed, padded
 from micefleet.numerics.sums import add
 from micefleet.pooling.basis import Basis
 from micefleet.pooling.poolable import PoolableTables
-from micefleet.pooling.regression import Regression
+from micefleet.pooling.regression import Regression, rows_of
 from micefleet.tasks import Mapper
 
 #: A design up to this size is kept by the task that fits it. A larger one is read again at each pass.
@@ -25,6 +25,14 @@ class Tile(NamedTuple):
     matrix: Matrix
     #: For least squares, what the basis's guess leaves of the outcome.
     y: np.ndarray
+    weights: np.ndarray | None = None
+    #: Least squares has taken it off the outcome instead.
+    offset: np.ndarray | None = None
+    #: What `Survival.evaluate` gives.
+    spells: np.ndarray | None = None
+
+    def weighted(self, by_row: np.ndarray) -> np.ndarray:
+        return by_row if self.weights is None else by_row * self.weights
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class AnalysisDesign:
 
     def tiles_of(self, values: Values) -> Iterator[tuple[Tile, np.ndarray | slice]]:
         """Each tile, and its rows among the values."""
-        basis = self.basis
+        model, basis = self.model, self.basis
         loadings = np.pad(basis.loadings, [(0, 0), (0, padded(basis.width) - basis.width)])
         for cells, rows in self.model.tiles_of(values):
             if not cells.size:
@@ -52,14 +60,20 @@ class AnalysisDesign:
             y = cells[-1] - basis.centre[-1]
             if self.model.likelihood is None:
                 y -= matrix.scores(basis.guess[None])[0]
-            yield Tile(matrix, y), rows
+            own = rows_of(values, rows) if model.domain.weight or model.offset or model.survival else {}
+            offset = model.offset.evaluate(own) if model.offset and model.likelihood else None
+            spells = model.survival.evaluate(own) if model.survival else None
+            yield Tile(matrix, y, model.domain.weights(own), offset, spells), rows
+
+    @property
+    def fits_in_memory(self) -> bool:
+        return self.tables.schema.rows * (padded(self.basis.width) + 2) * 8 <= HELD_BYTES
 
     def each[Result](
         self, job: Callable[[TableRows], Result], imputations: Iterable[int], mapper: Mapper
     ) -> list[Result]:
         """Do a job on each table: a task apiece where that saves work, else a task per stripe and pass."""
-        fits = self.tables.schema.rows * (padded(self.basis.width) + 2) * 8 <= HELD_BYTES
-        if fits and (self.model.likelihood is not None or self.tables.stripe_count < 4):
+        if self.fits_in_memory and (self.model.likelihood is not None or self.tables.stripe_count < 4):
             return list(mapper(partial(_on_held_rows, job, self), imputations))
         return [job(TableRows(self, imputation, mapper)) for imputation in imputations]
 

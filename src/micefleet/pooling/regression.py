@@ -9,14 +9,18 @@ import numpy as np
 
 from micefleet.design.expressions import Expression, Values, has_numeric_labels, modelled_column
 from micefleet.design.factors import Levels, Numbers, bind_factor, bind_levels
+from micefleet.design.survival import Survival
 from micefleet.design.terms import Term, code_terms, other_columns
 from micefleet.errors import InputError, suggestion
-from micefleet.grammar import Factor, parse_formula, quote
+from micefleet.grammar import Factor, Formula, Node, check_formula, parse_formula, quote
+from micefleet.numerics.cox import Cox
 from micefleet.numerics.families import Binomial, Family, Multinomial, Poisson, ProportionalOdds
+from micefleet.pooling.domain import Domain
 from micefleet.pooling.poolable import PoolableTables
+from micefleet.pooling.random_effects import RandomEffects, bind_random
 from micefleet.schema import Margin, Schema
 
-FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial")
+FAMILIES = ("gaussian", "binomial", "poisson", "ordinal", "multinomial", "cox")
 MAX_PARAMETERS = 3_000
 
 
@@ -27,23 +31,41 @@ class Regression:
     terms: tuple[Term, ...]
     intercept: bool
     robust: bool
+    domain: Domain
+    offset: Expression | None
+    survival: Survival | None
+    random: tuple[RandomEffects, ...]
 
     @classmethod
     def bind(
-        cls, text: str, family: str, robust: bool, schema: Schema, margins: Mapping[str, Margin]
+        cls,
+        text: str,
+        family: str,
+        robust: bool,
+        domain: Domain,
+        schema: Schema,
+        margins: Mapping[str, Margin],
     ) -> Regression:
-        if family not in FAMILIES:
-            raise InputError(f"There is no family {family!r}; {suggestion(str(family), FAMILIES)}")
         formula = parse_formula(text)
-        response = _response(formula.response, family, schema, margins)
-        products = formula.predictor.expand(other_columns(schema, response.source.columns))
-        if not products or (family == "ordinal" and () not in products):
+        _check_family(formula, family)
+        survival = Survival.bind(formula, schema, margins) if formula.times else None
+        response = (
+            Numbers(formula.outcome, (formula.outcome,), survival.event)
+            if survival
+            else _response(formula.response, family, schema, margins)
+        )
+        products = formula.predictor.expand(other_columns(schema, formula.reserved))
+        if not products or (family in ("ordinal", "cox") and () not in products):
             raise InputError(f"The model {text!r} needs its intercept; remove the 0 or -1.")
-        if any(factor.label == response.label for product in products for factor in product):
+        if any(factor.label == formula.response.label for product in products for factor in product):
             raise InputError(
-                f"{response.label!r} is both the outcome and a predictor; remove it on the right."
+                f"{formula.response.label!r} is both the outcome and a predictor; remove it on the right."
             )
-        model = cls(family, response, tuple(code_terms(products, schema, margins)), () in products, robust)
+        offset = (
+            Expression.of(Node("sum", formula.offsets), "The offset", schema) if formula.offsets else None
+        )
+        terms, random = tuple(code_terms(products, schema, margins)), bind_random(formula, schema, margins)
+        model = cls(family, response, terms, () in products, robust, domain, offset, survival, random)
         if empty := [term.label for term in model.terms if not term.names]:
             raise InputError(f"The term {empty[0]!r} has only one level; remove it.")
         if model.size > MAX_PARAMETERS:
@@ -54,13 +76,19 @@ class Regression:
     def likelihood(self) -> Family | None:
         """None for least squares."""
         if isinstance(self.response, Numbers):
-            return Poisson() if self.family == "poisson" else None
+            return {"poisson": Poisson(), "cox": Cox()}.get(self.family)
         families = {"binomial": Binomial, "ordinal": ProportionalOdds, "multinomial": Multinomial}
         return families[self.family](len(self.response.levels))
 
     @property
     def factors(self) -> list[Numbers | Levels]:
-        return [self.response, *(factor for term in self.terms for factor in term.factors)]
+        terms = (*self.terms, *self._random_terms)
+        strata = self.survival.strata if self.survival else ()
+        return [self.response, *(factor for term in terms for factor in term.factors), *strata]
+
+    @property
+    def _random_terms(self) -> list[Term]:
+        return [term for effects in self.random for term in effects.terms]
 
     @property
     def main_effects(self) -> list[Numbers | Levels]:
@@ -69,7 +97,8 @@ class Regression:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """The table's columns that the model reads."""
-        return tuple(dict.fromkeys(name for factor in self.factors for name in factor.source.columns))
+        sources = (*(factor.source for factor in self.factors), self.offset, self.survival, self.domain)
+        return tuple(dict.fromkeys(name for each in sources if each for name in each.columns))
 
     @cached_property
     def design_names(self) -> list[str]:
@@ -87,7 +116,7 @@ class Regression:
     def parameter_names(self) -> list[str]:
         names = ["Intercept"] * self.intercept + self.design_names
         levels = self.response.levels if isinstance(self.response, Levels) else ()
-        if self.family == "ordinal":
+        if self.family in ("ordinal", "cox"):
             return names[1:] + [f"{below}|{above}" for below, above in itertools.pairwise(levels)]
         if self.family == "multinomial":
             return [f"{level}:{name}" for level in levels[1:] for name in names]
@@ -104,17 +133,27 @@ class Regression:
         """Each tile, and its rows among the values."""
         height = max(1024, min(16384, (1 << 19) // max(self.size, 1)))
         for first in range(0, len(values[self.columns[0]]), height):
-            rows = slice(first, first + height)
-            cells, kept = self._tile({name: column[rows] for name, column in values.items()})
-            yield cells, rows if kept is None else first + np.flatnonzero(kept)
+            rows: np.ndarray | slice = slice(first, first + height)
+            if (inside := self.domain.holds(rows_of(values, rows))) is not None:
+                rows = first + np.flatnonzero(inside)
+            cells, kept = self._tile(rows_of(values, rows))
+            yield cells, rows if kept is None else np.r_[rows][: len(kept)][kept]
 
     def _tile(self, values: Values) -> tuple[np.ndarray, np.ndarray | None]:
         response = self.response
         y = response.codes(values)[None] if isinstance(response, Levels) else response.evaluate(values)
         parts = [term.evaluate(values) for term in self.terms]
         cells, kept = np.concatenate([np.ones_like(y), *parts, y]), None
-        if not np.isfinite(cells).all():
-            sources = [(term.label, term.columns, part) for term, part in zip(self.terms, parts, strict=True)]
+        sources = [(term.label, term.columns, term.evaluate(values)) for term in self._random_terms]
+        if self.survival:
+            sources.append((self.survival.label, self.survival.columns, self.survival.evaluate(values)))
+        if self.offset:
+            sources.append((self.offset.text, self.offset.columns, self.offset.evaluate(values)[None]))
+            cells[-1] -= sources[-1][2][0] if self.likelihood is None else 0
+        if not all(np.isfinite(each).all() for each in (cells, *(source[2] for source in sources))):
+            sources += [
+                (term.label, term.columns, part) for term, part in zip(self.terms, parts, strict=True)
+            ]
             sources.append((response.label, response.source.columns, y))
             kept = np.logical_and.reduce([usable_rows(*source, values) for source in sources])
             cells = cells.compress(kept, axis=1)
@@ -127,11 +166,23 @@ class Regression:
             raise InputError(
                 f"The outcome {self.response.label!r} has negative values; use family='gaussian'."
             )
-        if not self.robust and (y != np.rint(y)).any():
+        if not (self.robust or self.domain.weight) and (y != np.rint(y)).any():
             raise InputError(
                 f"The outcome {self.response.label!r} has fractions, so it is not a count; "
                 "use family='gaussian', or robust=True."
             )
+
+
+def rows_of(values: Values, rows: np.ndarray | slice) -> Values:
+    return {name: column[rows] for name, column in values.items()}
+
+
+def _check_family(formula: Formula, family: str) -> None:
+    if family not in FAMILIES:
+        raise InputError(f"There is no family {family!r}; {suggestion(str(family), FAMILIES)}")
+    check_formula(formula, family)
+    if formula.offsets and family == "multinomial":
+        raise InputError("A multinomial model has several scores, and takes no offset; remove it.")
 
 
 def usable_rows(label: str, columns: tuple[str, ...], cells: np.ndarray, values: Values) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Fill the templates."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from micefleet.report import charts, sections
 from micefleet.version import __version__
 
 _MOST_CHARTED = 48
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 def _cut(text: str, most: int = 80) -> str:
@@ -71,6 +73,25 @@ def render_report(
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
+
+
+def render_figures(evidence: Evidence) -> dict[str, str]:
+    """The report's charts as SVG, for every imputed column, by a file name that is safe anywhere."""
+    figures = {}
+    for place, name in enumerate(evidence.plan.column_steps, 1):
+        drawn: list[tuple[str, str, Any]] = [
+            ("trace", f"{name}: {chart.title}", chart) for chart in sections.traces(evidence, name)
+        ]
+        if chart := sections.distribution(evidence, name):
+            drawn.append(("shares" if isinstance(chart, sections.Shares) else "histogram", name, chart))
+        stem = f"{place:02}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}"
+        for number, (kind, title, each) in enumerate(drawn, 1):
+            svg = _template("figure.svg").render(
+                kind=kind, title=title, chart=each, width=charts.WIDTH, height=charts.HEIGHT
+            )
+            ending = f"trace-{number}" if kind == "trace" else "distribution"
+            figures[f"{stem}-{ending}.svg"] = _NOT_IN_XML.sub(" ", svg)
+    return figures
 
 
 def render_summary(summary: str, diagnostics: Diagnostics | None) -> str:

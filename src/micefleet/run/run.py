@@ -38,6 +38,7 @@ class Run:
             stored.mapper,
             stored.ignored_terms,
             stored.grouping,
+            stored.spec.settings.survey,
         )
 
     @property
@@ -105,8 +106,10 @@ class Run:
         formula: str,
         family: str = "gaussian",
         *,
+        where: str | None = None,
         robust: bool = False,
         groups: str | Sequence[str] | None = None,
+        survey: bool = True,
         exponentiate: bool = False,
         level: float = 0.95,
     ) -> pd.DataFrame:
@@ -116,15 +119,21 @@ class Run:
         ----------
         formula : str
             Such as ``"sbp ~ age * sex + bs(bmi, df=4)"``. The first level of a category is its reference.
-        family : {"gaussian", "binomial", "poisson", "ordinal", "multinomial"}
+            It may have ``offset(log(years))``, random terms such as ``(1 + x | school)`` or, for a Cox
+            model, the outcome ``Surv(days, dead)`` and ``strata(site)``.
+        family : {"gaussian", "binomial", "poisson", "ordinal", "multinomial", "cox"}
             The last level of a binomial outcome is the event. Ordinal is proportional odds.
+        where : str, optional
+            The rows to analyse, such as ``"age >= 18"``. An imputed row can be among them in some tables.
         robust : bool
             Use sandwich (HC1) standard errors.
         groups : str or list, optional
             A column to make standard errors cluster-robust by, or ``[]`` for independent rows. By default
             the run's outermost groups that number 30 or more and are not a term of the formula.
+        survey : bool
+            Whether to follow the run's `survey` setting, if it has one.
         exponentiate : bool
-            Give `estimate`, `ci_low` and `ci_high` as odds or rate ratios. The rest stay on the log scale.
+            Give `estimate`, `ci_low` and `ci_high` as odds, rate or hazard ratios.
         level : float
             The coverage of the intervals.
 
@@ -140,7 +149,14 @@ class Run:
         >>> run.pool("smoker ~ age + sex", family="binomial", exponentiate=True)  # doctest: +SKIP
         """
         return self._analyses.pool(
-            formula, family, robust=robust, groups=groups, exponentiate=exponentiate, level=level
+            formula,
+            family,
+            where=where,
+            robust=robust,
+            groups=groups,
+            survey=survey,
+            exponentiate=exponentiate,
+            level=level,
         )
 
     def compare(
@@ -150,8 +166,10 @@ class Run:
         family: str = "gaussian",
         *,
         method: str = "D1",
+        where: str | None = None,
         robust: bool = False,
         groups: str | Sequence[str] | None = None,
+        survey: bool = True,
     ) -> pd.Series:
         """Test whether a model fits better than a smaller one, on the rows that the larger can use.
 
@@ -159,7 +177,7 @@ class Run:
         ----------
         formula, null : str
             The larger model and the smaller. A straight line counts as a smaller case of a spline.
-        family : str
+        family, where, survey
             As for `pool`.
         method : {"D1", "D3"}
             The pooled Wald test, or the pooled likelihood ratio test.
@@ -177,14 +195,19 @@ class Run:
         --------
         >>> run.compare("sbp ~ age + pain", "sbp ~ age")["p_value"]  # doctest: +SKIP
         """
-        return self._analyses.compare(formula, null, family, method=method, robust=robust, groups=groups)
+        return self._analyses.compare(
+            formula, null, family, method=method, where=where, robust=robust, groups=groups, survey=survey
+        )
 
     def means(
         self,
         columns: str | Sequence[str] | None = None,
         by: str | Sequence[str] = (),
         *,
+        where: str | None = None,
+        quantiles: float | Sequence[float] = (),
         groups: str | Sequence[str] | None = None,
+        survey: bool = True,
         level: float = 0.95,
     ) -> pd.DataFrame:
         """Pool the means of numbers, and the shares of levels and conditions.
@@ -195,22 +218,27 @@ class Run:
             Columns, or expressions such as ``"bmi >= 30"``. By default every column but ids and `by`.
         by : str or list of str, optional
             Columns or conditions that form groups. An imputed row can change group between tables.
-        groups : str or list, optional
-            As for `pool`: the column to make standard errors cluster-robust by.
+        quantiles : list of float, optional
+            Such as ``[0.25, 0.5, 0.75]``, which adds the columns `25%`, `50%` and `75%`.
+        where, groups, survey
+            As for `pool`.
         level : float
             The coverage of the intervals, which for shares are Wilson's.
 
         Returns
         -------
         DataFrame
-            A row for each group and term, with the columns of `pool_estimates` and the mean number of
-            `rows`. Empty cells are left out. A group with under two rows in some table has NaN.
+            A row for each group and term, with the columns of `pool_estimates`, the mean number of
+            `rows`, and a number's `sd`. Empty cells are left out. A group with under two rows in some
+            table has NaN.
 
         Examples
         --------
         >>> run.means(["bmi", "pain"], by="sex")  # doctest: +SKIP
         """
-        return self._analyses.means(columns, by, groups=groups, level=level)
+        return self._analyses.means(
+            columns, by, where=where, quantiles=quantiles, groups=groups, survey=survey, level=level
+        )
 
     def analyze(
         self,
@@ -296,6 +324,16 @@ class Run:
         if path is not None:
             Location(folder or "/").put(name, page.encode())
         return page
+
+    def figures(self, folder: str | os.PathLike[str] | None = None) -> dict[str, str]:
+        """The report's traces and distributions as SVG, by file name. Given a `folder`, it saves them."""
+        from micefleet.report import render_figures
+
+        figures = render_figures(self._evidence)
+        if folder is not None:
+            for name, svg in figures.items():
+                Location.parse(folder).put(name, svg.encode())
+        return figures
 
     def verify(self, chain: int | None = None) -> Verification:
         """Replay every chain, or one, from the stored observed cells, and compare the store with it.

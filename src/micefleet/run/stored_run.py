@@ -11,6 +11,7 @@ from micefleet.cluster import Workers, connect
 from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.design.terms import Term
 from micefleet.errors import DamageError, InputError, StoreError
+from micefleet.grammar import Formula
 from micefleet.locations import Location
 from micefleet.methods import Record
 from micefleet.numerics.blas import single_threaded_blas
@@ -76,8 +77,8 @@ class StoredRun:
         read = partial(self.tables.stripe, self.chain_number(imputation))
         return to_pandas(self.tables.schema, list(ThreadWorkers().map(read, range(self.tables.stripe_count))))
 
-    def ignored_terms(self, outcome: str, terms: list[Term]) -> list[str]:
-        return [term.label for term in terms if ignores(self.plan, outcome, term)]
+    def ignored_terms(self, formula: Formula, terms: list[Term]) -> list[str]:
+        return [term.label for term in terms if ignores(self.plan, formula, term)]
 
     def verify(self, chain: int | None) -> replay.Verification:
         self.require_chains()

@@ -177,6 +177,16 @@ class Current(dict[str, np.ndarray]):
         return values
 
 
+def censoring_limits(name: str, current: Current) -> np.ndarray:
+    """Shape (2, rows), in working values. A limit that is not given, or is empty, is infinite."""
+    plan, limits = current.block.plan, np.full((2, current.size), [[-np.inf], [np.inf]])
+    for side, limit in zip(limits, plan.rules[name].censored, strict=True):
+        if limit:
+            values = limit.evaluate({each: current.observed(each) for each in limit.columns})
+            np.copyto(side, values - plan.schema[name].origin, where=~np.isnan(values))
+    return limits
+
+
 def save(names: Iterable[str], current: Current) -> None:
     """Make the values set in `current` the block's own, in the gaps of these columns."""
     for name in names:
@@ -253,7 +263,7 @@ class Block:
         usable = (
             np.ones(len(self.x), bool) if observed.fittable is None or held_out else observed.fittable.copy()
         )
-        column = NO_ROWS
+        column, limits = NO_ROWS, None
         if name is not None and (move := self.plan.moves.get(name)):
             current = Current(self)
             usable &= np.isfinite(values := current[name])
@@ -266,6 +276,12 @@ class Block:
             column = observed.values[name]
             if completed:
                 values = Current(self)[name]
+                if self.plan.rules[name].censored:
+                    limits = np.where(np.isnan(column), censoring_limits(name, Current(self)), column).T
+                    # Before the first draw, a gap counts as the nearest to the usual that it can be.
+                    usual = np.clip(self.plan.margins[name].quantile(0.5), *limits.T)
+                    values = np.where(np.isnan(values), usual, values)
+                    usable &= (limits[:, 0] < limits[:, 1]) | ~np.isnan(column)
                 usable &= ~np.isnan(values)
                 column = np.nan_to_num(values).astype(column.dtype, copy=False)
             else:
@@ -275,7 +291,7 @@ class Block:
         rows = kernels.true_rows(usable)
         if name is not None and (level := self.plan.level_of(name)) is not None:
             rows = rows[self.groups.leaders(rows, level).take(rows) == rows]
-        return Cases(Matrix(self.x, rows, slots), column)
+        return Cases(Matrix(self.x, rows, slots), column, limits)
 
     def gap_cases(self, name: str, slots: np.ndarray) -> Cases:
         """The rows that `cases` leaves out only because `name` is missing there."""

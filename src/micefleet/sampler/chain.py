@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from micefleet.design.fields import Design
-from micefleet.methods import Cases, Draw, Record, Target, method_named
+from micefleet.methods import Cases, Draw, Record, Target, method_for, method_named
 from micefleet.methods.analysis import draw_analysis
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
@@ -119,7 +119,7 @@ class Chain:
                 outcome.effects = effects
         training = self._training(step, f"column {step.name}", rng, sweep, repeat)
         effects = self._draw_effects(step, f"column {step.name}", training)
-        draw = method_named(step.target.method).fit(training)
+        draw = method_for(step.target).fit(training)
         draw.effects = effects
         gating = any(self.plan.rules[name].gate or self.plan.rules[name].limits for name in step.guards)
         weighed = gating and step.target.column.categorical and not method_named(draw.method).uses_donors
@@ -157,7 +157,8 @@ class Chain:
     def _training(
         self, step: Step, owner: str, rng: np.random.Generator, sweep: int, repeat: int
     ) -> _Training:
-        starting, completed = not (sweep or repeat), step.fits_completed and sweep > 0
+        starting = not (sweep or repeat)
+        completed = step.fits_completed and bool(sweep or self.plan.rules[step.name].censored)
         memory = {} if starting else self._memories.setdefault(owner, {})
         return _Training(self, step.target, self.plan.design, step.slots, rng, memory, starting, completed)
 

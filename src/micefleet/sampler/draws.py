@@ -65,9 +65,12 @@ class Drawing:
     def __post_init__(self) -> None:
         self.plan, self.target = self.block.plan, self.step.target
         self.method = method_named(self.draw.method)
-        self.shift = 0.0 if self.method.applies_delta or self.target.column.categorical else self.target.delta
+        #: Whether the values themselves take a delta.
+        self.shifted = bool(self.target.delta or self.target.shift) and not (
+            self.method.applies_delta or self.target.column.categorical
+        )
         column, lowest = self.target.column, self.target.margin.quantiles[:1]
-        free = self.method.extrapolates or self.shift or self.step.guards
+        free = self.method.extrapolates or self.shifted or self.step.guards
         #: Counts and unsigned integers have a lower bound without being told.
         self.floor = (
             -column.origin
@@ -92,6 +95,11 @@ class Drawing:
     def _recipients(self, rows: np.ndarray, noise: Noise, tries: int, tally: Counter[str]) -> Recipients:
         """`tries` counts the candidates for each cell, after the first was rejected."""
         limits, reach = None, 10 * tries
+        delta: float | np.ndarray = self.target.delta
+        if self.target.shift:
+            delta = np.nan_to_num(
+                rules.per_row(self.target.shift, Current(self.block, rows)), posinf=0, neginf=0
+            )
         if self.outcome:
             least, most = _COMPATIBLE_DONORS
             reach = max(least, min(self.draw.rows // 8, most), _DONORS_PER_TRY * tries)
@@ -99,9 +107,9 @@ class Drawing:
             # Widened by half a step, so that rounding gives the end values their full share.
             low, high = self._bounds(rows)
             half = rules.grid(self.target.column) / 2
-            limits = (low - half - self.shift, high + half - self.shift)
+            limits = (low - half - delta * self.shifted, high + half - delta * self.shifted)
         matrix = Matrix(self.block.x, rows, self.draw.slots)
-        return Recipients(self.target, matrix, noise, tally, limits, reach)
+        return Recipients(self.target, matrix, noise, tally, limits, reach, delta)
 
     def _bounds(self, rows: np.ndarray, *, fixed: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The least and greatest legal values. The `fixed` ones rest on no other cell's draw."""
@@ -115,12 +123,12 @@ class Drawing:
 
     def _propose(self, recipients: Recipients) -> np.ndarray:
         values, column = self.method.fill(recipients, self.draw, self.pool), self.target.column
-        if self.shift and (spacing := rules.grid(column)):
+        if self.shifted and (spacing := rules.grid(column)):
             # Rounded at random, so that a shift smaller than a step still moves the mean.
-            values = values + np.floor(self.shift / spacing + recipients.noise.uniform()) * spacing
-        elif self.shift:
-            values = values + self.shift
-        return rules.legalise(column, values) if self.method.extrapolates or self.shift else values
+            values = values + np.floor(recipients.delta / spacing + recipients.noise.uniform()) * spacing
+        elif self.shifted:
+            values = values + recipients.delta
+        return rules.legalise(column, values) if self.method.extrapolates or self.shifted else values
 
     def _tried(self, rows: np.ndarray, candidates: np.ndarray) -> Current:
         trial = Current(self.block, rows)
@@ -155,6 +163,13 @@ class Drawing:
         matrix, y = Matrix.whole(self.block.x.take(rows), self.outcome.slots), trial[analysis.name]
         for number in self.step.fields:
             matrix.x.write(matrix.rows, design.spans[number].start, design.fields[number].encode(trial))
+        for effect in analysis.effects:
+            if effect.own_slope:
+                before, after = (
+                    Matrix(x, chosen, np.array([effect.slope])).dense()[:, 0]
+                    for x, chosen in ((self.block.x, rows), (matrix.x, matrix.rows))
+                )
+                matrix.x.numbers[:, effect.slot] += matrix.x.numbers[:, effect.own_slope] * (after - before)
         likelihood = analysis_model(analysis.target).log_likelihood(matrix, y, analysis.target, self.outcome)
         return np.where(np.isnan(y), 0.0, likelihood)
 

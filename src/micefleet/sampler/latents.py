@@ -63,3 +63,5 @@ class Effect:
     crossed: np.ndarray | None = None
     #: The slot that holds the outcome as it stands, if group totals suffice to fit it.
     own: int = 0
+    #: Where the slope of each row's group goes, so that other values of its predictor can be judged.
+    own_slope: int = 0

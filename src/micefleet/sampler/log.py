@@ -78,6 +78,7 @@ class AuditLog:
             draw.method,
             draw.slots.tobytes(),
             draw.codes.tobytes(),
+            len(draw.drawn),
         )
         if key not in self._numbers:
             model = {

@@ -10,9 +10,9 @@ import numpy as np
 
 from micefleet.methods import Record
 from micefleet.methods.norm import truncated_normal
-from micefleet.numerics.kalman import Filtered, Known, Series
+from micefleet.numerics.kalman import Filtered, Known, Series, States
 from micefleet.numerics.matrix import Matrix
-from micefleet.numerics.noise import Noise
+from micefleet.numerics.noise import Noise, derive_key
 from micefleet.sampler.block import NO_ROWS, Block
 from micefleet.sampler.groups import key_of
 from micefleet.sampler.latents import Effect
@@ -117,6 +117,7 @@ class MixedRows:
         model, filtered = self.model, self.filtered(prior)
         noise, latent = self.block.observed.noise(key, self.matrix.rows), bool(model.effect.outcome.cuts)
         effects, series, sd = filtered.draw(_normals(noise)), filtered.series, np.sqrt(model.parameters[0])
+        last = series
         for number in range(_GIBBS_STEPS if latent and model.effect.variances.rates else 0):
             # A serial state can all but decide a level, and a normal posterior then leaks over the cuts.
             own, seen, values = (
@@ -126,14 +127,32 @@ class MixedRows:
             )
             low, high = ((limit - effects)[seen] / sd for limit in (series.low, series.high))
             values[seen] = effects[seen] + sd * truncated_normal(low, high, own.uniform()[seen])
-            effects = Filtered(replace(series, low=values, high=values), filtered.states, prior).draw(
-                _normals(own)
-            )
+            last = replace(series, low=values, high=values)
+            effects = Filtered(last, filtered.states, prior).draw(_normals(own))
+        if model.effect.own_slope:
+            effects, slopes = self._with_slopes(last, filtered.states, key, prior)
+            slopes = (slopes / (sd if latent else 1)).astype(np.float32)
+            self.block.write_slots(self.matrix.rows, model.effect.own_slope, slopes[None], track=False)
         # A latent's are scaled so that their coefficient is about one, which no prior holds back.
         effects = (effects + self.offsets) / (sd if latent else 1)
         if self._one_per_group:
             effects = effects.repeat(np.diff(self.groups.starts[model.effect.variances.depth]))
         return self.groups.order, effects
+
+    def _with_slopes(
+        self, series: Series, states: States, key: int, prior: Known | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A draw of the effects, and of each row's slope: it gets an unobserved twin, one unit along."""
+        begins, loadings, waits, low, high = (
+            each.repeat(2, axis=0)
+            for each in (series.begins, series.loadings, series.waits, series.low, series.high)
+        )
+        begins[1::2], waits[1::2], low[1::2] = series.depth, 0, np.nan
+        loadings[1::2, len(self.model.effect.variances.inflation)] += 1
+        twinned = Filtered(Series(begins, series.depth, loadings, waits, low, high), states, prior)
+        noise = self.block.observed.noise(derive_key(key, "slopes"), self.matrix.rows.repeat(2))
+        own, twins = twinned.draw(_normals(noise)).reshape(-1, 2).T
+        return own, twins - own
 
 
 class GroupTotals:

@@ -42,6 +42,8 @@ class Rule:
     floor: float = -np.inf
     #: Whether the observed values come so close to zero that even an equation may not take one below it.
     firm: bool = False
+    #: What the value of a gap lies between, from observed cells. These restrict no other column.
+    censored: tuple[Expression | None, ...] = ()
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -60,7 +62,9 @@ class Rule:
 
     @property
     def bounded(self) -> bool:
-        return bool(self.low or self.high or self.above or self.below or self.floor > -np.inf)
+        return bool(
+            self.low or self.high or self.above or self.below or self.floor > -np.inf or self.censored
+        )
 
 
 def _columns(*expressions: Expression | None) -> tuple[str, ...]:
@@ -206,6 +210,8 @@ class Plan:
     grouping: Grouping | None = None
     #: With a `grouping`, which block holds each group. Otherwise rows are dealt as the stripes are stored.
     dealing: Dealing | None = None
+    #: The columns of a survey's design, whose terms may repeat each other.
+    survey: tuple[str, ...] = ()
 
     @cached_property
     def moves(self) -> dict[str, Move]:
@@ -265,7 +271,11 @@ class Plan:
     def exact_in_one_sweep(self) -> bool:
         """Whether no model reads an imputed cell, so that more sweeps could add nothing."""
         return not any(
-            step.compatible or step.guards or step.downstream or self.changing[step.slots].any()
+            step.compatible
+            or step.guards
+            or step.downstream
+            or (step.fits_completed and step.effects)
+            or self.changing[step.slots].any()
             for step in self.steps.values()
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from micefleet.design.expressions import Expression, Values
 from micefleet.grammar import Node
 from micefleet.numerics.noise import Noise
-from micefleet.sampler.block import Current
+from micefleet.sampler.block import Current, censoring_limits
 from micefleet.sampler.plan import Plan, Rule, Step
 from micefleet.schema import Column, Schema
 
@@ -78,6 +78,9 @@ def bounds(plan: Plan, name: str, current: Current, *, solved: bool = False) -> 
         low = np.fmax(low, current[other])
     for other in () if solved else rule.below:
         high = np.fmin(high, current[other])
+    if rule.censored:
+        gaps, limits = np.isnan(current.observed(name)), censoring_limits(name, current)
+        low, high = np.where(gaps, [np.fmax(low, limits[0]), np.fmin(high, limits[1])], [low, high])
     least = per_row(rule.low, current) - origin if rule.low else np.nan
     most = per_row(rule.high, current) - origin if rule.high else np.nan
     if rule.low or rule.high:

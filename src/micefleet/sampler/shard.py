@@ -138,7 +138,9 @@ class Fill:
         """The runs of blocks that share their donors."""
         count = blocks
         if method_named(self.draw.method).uses_donors:
-            count = max(1, blocks // -(-POOL_ROWS * blocks // max(self.draw.rows, 1)))
+            count = max(
+                1, blocks // -(-POOL_ROWS * blocks // max(self.draw.fewest_rows or self.draw.rows, 1))
+            )
         return even_ranges(blocks, self.pools or count)
 
 

@@ -90,8 +90,10 @@ class ColumnSettings(StrictModel):
     """Fill gaps by computing this expression."""
     reimpute: ExpressionText | None = None
     """The rows in which to discard the observed value and impute it."""
-    delta: float = 0
-    """A shift of imputed values, or of their log odds, for sensitivity analysis."""
+    delta: Annotated[float | ExpressionText, Field(union_mode="left_to_right")] = 0
+    """For sensitivity analysis, a shift of imputed values or their log odds: a number or an expression."""
+    censored: tuple[Bound, Bound] | None = None
+    """Limits that the value of each gap is known to lie between, such as [null, "limit"]."""
 
     @field_validator("levels")
     @classmethod
@@ -100,7 +102,7 @@ class ColumnSettings(StrictModel):
             raise ValueError("a level is listed twice; list each once")
         return levels
 
-    @field_validator("bounds")
+    @field_validator("bounds", "censored")
     @classmethod
     def _rising(cls, bounds: Any) -> Any:
         if bounds and all(isinstance(bound, float) for bound in bounds) and bounds[0] > bounds[1]:
@@ -115,12 +117,49 @@ class ColumnSettings(StrictModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _censored_alone(self) -> Self:
+        if self.censored == (None, None):
+            raise ValueError('censored needs a limit; write it like [null, 0.5] or [null, "limit"]')
+        if self.censored and (self.method or self.derive):
+            raise ValueError("a censored column has a model of its own; remove its method or derive")
+        return self
+
 
 class Analysis(StrictModel):
     """The model that imputations must be compatible with."""
 
     formula: FormulaText
-    family: Literal["gaussian", "binomial"] = "gaussian"
+    family: Literal["gaussian", "binomial", "cox"] = "gaussian"
+
+    @model_validator(mode="after")
+    def _suits_its_family(self) -> Self:
+        grammar.check_formula(formula := grammar.parse_formula(self.formula), self.family)
+        if formula.offsets:
+            raise ValueError("imputation estimates every coefficient; write the offset as a plain term")
+        return self
+
+
+class SurveyDesign(StrictModel):
+    """How the rows were sampled. Each names a column with no gaps."""
+
+    weights: Name | None = None
+    """How many members of the population each row stands for."""
+    strata: Name | None = None
+    """The parts of the population that were sampled separately."""
+    units: Name | None = None
+    """The primary sampling units. Their ids may start afresh in each stratum."""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """By role."""
+        return self.model_dump(exclude_none=True)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if not self.columns or len(set(self.columns.values())) < len(self.columns):
+            raise ValueError("name at least one of weights, strata and units, each a column of its own")
+        return self
 
 
 class Cluster(StrictModel):
@@ -168,7 +207,11 @@ class Settings(StrictModel):
     fit_where: ExpressionText | None = None
     """The rows that models learn from. Other rows are imputed only."""
     analysis: Analysis | None = None
-    """An analysis with interactions, powers or splines, which imputation must respect."""
+    """An analysis that imputation must respect: with interactions or curves, or a Cox or mixed model."""
+    survey: SurveyDesign | None = None
+    """A survey's weights, strata and units. They enter the models, and pooled results follow them."""
+    by: Name | None = None
+    """A column with no gaps, each of whose levels gets models of its own."""
     block_rows: Annotated[int, Field(ge=1)] | None = None
     """Rows in a block. By default this follows from the table's shape."""
     read: Reading = Field(default_factory=Reading)

@@ -10,9 +10,10 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from micefleet import grammar
 from micefleet.errors import suggestion
 from micefleet.limits import MAX_COLUMNS
-from micefleet.settings.imputation import FormulaText, Name, Settings, as_list
+from micefleet.settings.imputation import ExpressionText, FormulaText, Name, Settings, as_list
 from micefleet.settings.job_file import read_yaml
 from micefleet.settings.strict import StrictModel, validate
 
@@ -48,7 +49,7 @@ def _plain_name(text: str) -> str:
 Template = Annotated[str, Field(min_length=1), AfterValidator(_template)]
 Action = Literal["fail", "warn", "off"]
 ColumnType = Literal["number", "text", "boolean", "datetime", "other", "any"]
-Family = Literal["gaussian", "binomial", "poisson", "ordinal", "multinomial"]
+Family = Literal["gaussian", "binomial", "poisson", "ordinal", "multinomial", "cox"]
 
 
 class Schedule(StrictModel):
@@ -106,10 +107,20 @@ class Contract(StrictModel):
 
 
 class Pooled(StrictModel):
-    """An analysis to fit on every completed table and pool."""
+    """An analysis to do on every completed table and pool: a `formula`, or `means`."""
 
-    formula: FormulaText
+    formula: FormulaText | None = None
     """The model, such as "sbp ~ age + pain"."""
+    means: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """The columns or conditions to summarise."""
+    by: Annotated[tuple[Name, ...], BeforeValidator(as_list)] | None = None
+    """For means, the columns that form groups."""
+    quantiles: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = None
+    """For means, such as [0.25, 0.5, 0.75]."""
+    where: ExpressionText | None = None
+    """The rows to analyse."""
+    survey: bool | None = None
+    """False to ignore the job's survey design."""
     family: Family = "gaussian"
     """The kind of outcome."""
     robust: bool = False
@@ -117,7 +128,25 @@ class Pooled(StrictModel):
     groups: Annotated[tuple[Name, ...], BeforeValidator(as_list)] | None = None
     """The column to make standard errors cluster-robust by. By default the run's; an empty list for none."""
     exponentiate: bool = False
-    """Whether to report odds ratios or rate ratios."""
+    """Whether to report odds, rate or hazard ratios."""
+
+    @model_validator(mode="after")
+    def _of_one_kind(self) -> Self:
+        if bool(self.formula) == bool(self.means):
+            raise ValueError("give either a formula or means")
+        foreign = {"by", "quantiles"} if self.formula else {"family", "robust", "exponentiate"}
+        if stray := sorted(foreign & self.arguments.keys()):
+            raise ValueError(
+                f"{stray[0]} does not apply to {'a formula' if self.formula else 'means'}; remove it"
+            )
+        if self.formula:
+            grammar.check_formula(grammar.parse_formula(self.formula), self.family)
+        return self
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that follow the formula or the columns."""
+        return self.model_dump(exclude_defaults=True, exclude={"formula", "means"})
 
 
 class _Gate(StrictModel):

@@ -3,7 +3,7 @@
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from micefleet.design import curves, factors, splines, terms
+from micefleet.design import curves, factors, splines, survival, terms
 from micefleet.design import fields as design
 from micefleet.design.expressions import Expression
 from micefleet.grammar import Node
@@ -43,6 +43,10 @@ _PARTS: dict[str, Any] = {
     "fenced field": design.Fenced,
     "indicator field": design.Indicators,
     "term field": design.TermField,
+    "by level": design.ByLevel,
+    "survival": survival.Survival,
+    "risk places": survival.RiskPlaces,
+    "cumulative hazard": survival.CumulativeHazard,
     "level means": design.LevelMeans,
     "curve field": curves.CurveField,
     "cell means": curves.CellMeans,

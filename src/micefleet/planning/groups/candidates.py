@@ -36,18 +36,15 @@ def fits_one_block(schema: Schema) -> bool:
 def is_to_be_filled(given: ColumnSettings) -> bool:
     """Whether the user said how a column's gaps are to be filled."""
     shaped = given.method or given.derive or given.only_where or given.bounds or given.reimpute or given.delta
-    return bool(shaped or given.exclude or given.predictors is not None)
+    return bool(shaped or given.censored or given.exclude or given.predictors is not None)
 
 
 def _named_in_models(settings: Settings) -> set[str]:
     terms = [
         parse_predictor(" + ".join(each.predictors)) for each in settings.columns.values() if each.predictors
     ]
-    names: set[str] = set()
-    if settings.analysis:
-        formula = parse_formula(settings.analysis.formula)
-        terms.append(formula.predictor)
-        names.update(formula.response.node.columns)
+    names = {*(settings.survey.columns.values() if settings.survey else ()), *filter(None, [settings.by])}
+    names.update(parse_formula(settings.analysis.formula).columns if settings.analysis else ())
     products = (product for each in terms for product in each.expand([]))
     return names.union(*(factor.node.columns for product in products for factor in product))
 

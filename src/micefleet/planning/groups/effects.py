@@ -1,6 +1,6 @@
 """A plan for independent rows, given its groups: effects for each model, and summaries of its predictors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from micefleet.design.expressions import Values
 from micefleet.design.fields import Field, GroupField, GroupSummary
-from micefleet.grammar import quote
+from micefleet.grammar import RandomTerm, quote
 from micefleet.methods import method_named
 from micefleet.notes import Note
 from micefleet.numerics.variances import Variances
@@ -35,14 +35,15 @@ _GROUPS_FOR_OPENING = 30
 _SERIAL = 0.15
 
 
-def add_effects(plan: Plan, sample: Sample, rows: ObservedRows) -> Plan:
-    """`plan` has its grouping, and `sample` has whole groups."""
-    study = _Study(plan, sample, rows)
+def add_effects(plan: Plan, sample: Sample, rows: ObservedRows, declared: Sequence[RandomTerm]) -> Plan:
+    """`plan` has its grouping, `sample` has whole groups, and `declared` are the analysis's random terms."""
+    study = _Study(plan, sample, rows, declared)
     effects = {name: study.effects(step) for name, step in plan.steps.items()}
-    analysis = study.effects(plan.outcome) if plan.outcome else []
+    analysis = study.effects(plan.outcome) if plan.outcome and not plan.outcome.target.survival else []
+    sloped = bool(declared and analysis and plan.changing[analysis[0].slope])
     shared, summaries = max(map(len, effects.values()), default=0), study.summaries()
     names = [f"group effect {place + 1}" if place else "group effect" for place in range(shared)]
-    names += ["group effect of the outcome"] * len(analysis)
+    names += ["group effect of the outcome"] * len(analysis) + ["group slope of the outcome"] * sloped
     slots = [GroupField(name, (name,), (), np.zeros(1), np.ones(1)) for name in names]
     old, plan = plan.design, widened(plan, (*summaries, *slots))
     design, first = plan.design, len(old.fields)
@@ -51,6 +52,8 @@ def add_effects(plan: Plan, sample: Sample, rows: ObservedRows) -> Plan:
     free = design.slots(range(first + len(summaries), len(design.fields)))[1:].tolist()
 
     def grouped(step: Step, own: list[Effect], free: list[int]) -> Step:
+        # A row's likelihood cannot judge a draw through its group's mean, which the formula lacks anyway.
+        blind = bool(declared) and step is plan.outcome
         own = [
             replace(each, slot=slot, slope=moved[each.slope]) for each, slot in zip(own, free, strict=False)
         ]
@@ -72,6 +75,7 @@ def add_effects(plan: Plan, sample: Sample, rows: ObservedRows) -> Plan:
                 number
                 for number, each in numbered.items()
                 if design.spans[each.field].start in slots
+                and not (blind and plan.changing[design.spans[each.field].start])
                 and (level is None or (each.kind == "mean" and each.level <= level))
             ]
             if level is not None:
@@ -88,6 +92,7 @@ def add_effects(plan: Plan, sample: Sample, rows: ObservedRows) -> Plan:
             summaries=tuple(number for number, each in numbered.items() if each.field in step.fields),
         )
 
+    analysis = [replace(each, own_slope=free[-1] * sloped) for each in analysis]
     steps = {name: grouped(step, effects[name], free) for name, step in plan.steps.items()}
     notes = {name: (*plan.notes.get(name, ()), *_notes(plan, step)) for name, step in steps.items()}
     return replace(
@@ -120,8 +125,11 @@ def _notes(plan: Plan, step: Step) -> Iterator[Note]:
 class _Study:
     """The sample, with zeros in the gaps of its design."""
 
-    def __init__(self, plan: Plan, sample: Sample, rows: ObservedRows) -> None:
+    def __init__(
+        self, plan: Plan, sample: Sample, rows: ObservedRows, declared: Sequence[RandomTerm]
+    ) -> None:
         assert plan.grouping
+        self._declared = declared
         self.plan, self.grouping, self._rows = plan, plan.grouping, rows
         values = {
             name: as_held(plan.schema[name], cells) if name in plan.schema else cells
@@ -257,7 +265,9 @@ class _Study:
                 for number, known in self._own.items()
                 if len(span := design.spans[number]) == 1 and span.start in places
             }
-            slope = residuals.slope(dict(list(tried.items())[:_MOST_SLOPES]), levels)
+            slope = self._declared_slope(step) or residuals.slope(
+                dict(list(tried.items())[:_MOST_SLOPES]), levels
+            )
             correlation = residuals.correlation() if self.grouping.time else None
         if not (levels or correlation):
             return None
@@ -280,6 +290,21 @@ class _Study:
             step.target.slot
             * (intercepts_only and isinstance(outcome, Number) and outcome.is_plain(step.target)),
         )
+
+    def _declared_slope(self, step: Step) -> tuple[int, int] | None:
+        """Its place among the slots, and its level. Of several, one on a column with gaps."""
+        design, places, ids = self.plan.design, step.slots.tolist(), self.grouping.ids
+        slopes = [
+            (places.index(span.start), max(map(ids.index, term.ids)))
+            for term in self._declared
+            if self.plan.outcome and step.name == self.plan.outcome.name and set(term.ids) <= set(ids)
+            for product in term.predictor.expand()
+            for field, span in zip(design.fields, design.spans, strict=True)
+            if field.label == ":".join(each.label for each in product)
+            and len(span) == 1
+            and span.start in places
+        ]
+        return max(slopes, key=lambda each: self.plan.changing[places[each[0]]], default=None)
 
     def _inflation(self, step: Step, level: int, seen: np.ndarray) -> float:
         """Maximum likelihood takes the coefficients as known, and so finds too little variance."""

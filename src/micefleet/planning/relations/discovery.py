@@ -45,6 +45,7 @@ class Discovery:
             or given.predictors is not None
             or given.exclude
             or given.delta
+            or given.censored
             or given.only_where
         } | _analysed(settings, list(declared))
 
@@ -148,7 +149,7 @@ class Discovery:
         if any(columns == set(each.columns) for each in self.taken) or not columns.isdisjoint(self._ids):
             return False
         if relation.kind == "order":
-            return not any(self._settings.column(name).delta for name in columns)
+            return not any((given := self._settings.column(name)).delta or given.censored for name in columns)
         derived = {"one_hot": columns, "total": set()}.get(relation.kind, {relation.columns[0]})
         fixed = any(
             name in self._sources or (self._declared[name].bounded and relation.kind == "lookup")
@@ -192,6 +193,6 @@ def _analysed(settings: Settings, names: list[str]) -> set[str]:
     products = formula.predictor.expand(names)
     curved = [each for each in products if len(each) > 1 or (each and each[0].node.operation != "column")]
     return {
-        *formula.response.node.columns,
+        *formula.outcome_columns,
         *(name for each in curved for factor in each for name in factor.node.columns),
     }
