@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import emptied
 from benchmarks.report import WORK, markdown
-from benchmarks.validity.analysis import fit_all, summarise
+from benchmarks.validity.analysis import fit_all, pool_studies, summarise
 from benchmarks.validity.cells import CELLS, COMPONENT_LIMITS, MAR, MCAR, STRONG
 from benchmarks.validity.imputers import with_micefleet, with_peer
 from benchmarks.validity.two_levels import SLOPES
@@ -46,7 +46,9 @@ def own_fits(cell, seeds):
         kept = FITS / cell.name / f"{batch.start}-{batch.stop}.npy"
         if not kept.exists():
             kept.parent.mkdir(parents=True, exist_ok=True)
-            np.save(kept, fit_all(cell, with_micefleet(cell, batch)))
+            np.save(
+                kept, pool_studies(cell, batch) if cell.truths else fit_all(cell, with_micefleet(cell, batch))
+            )
         batches.append(np.load(kept))
     return np.concatenate(batches)
 
@@ -113,7 +115,7 @@ def table(results):
                 {
                     "Cell": f"{name}{notes}" * first,
                     "Table": f"{cell.rows} rows, {cell.missing:.0%} {MECHANISMS[cell.selection]}" * first,
-                    "Estimand": f"`{estimand}`" + "§" * (estimand in cell.knows_less),
+                    "Estimand": f"`{estimand}`".replace("|", "\\|") + "§" * (estimand in cell.knows_less),
                     "micefleet": figures if met else f"**{figures}**",
                     "R mice": "; ".join(peers),
                 }

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import micefleet
 from benchmarks.validity import two_levels
-from benchmarks.validity.cells import COMPONENT_LIMITS, as_arrays
+from benchmarks.validity.cells import COMPONENT_LIMITS, M, as_arrays
 from micefleet.numerics.families import AdjacentCategory, ContinuationRatio, ProportionalOdds
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.newton import likelihood_sums, maximise
@@ -17,6 +17,7 @@ ORDINAL = {"polr(y)": ProportionalOdds, "acat(y)": AdjacentCategory, "cratio(y)"
 POPULATION_TABLES = 2000
 """The truth is the fit to this many tables at once, so it is off by about 0.02 standard errors."""
 _ROWS_AT_ONCE = 4_000_000
+_INTERVAL = ["estimate", "ci_low", "ci_high"]
 
 
 def _term(text, columns):
@@ -88,12 +89,30 @@ def fit_all(cell, completed):
     return np.array([[fit(estimand, columns) for estimand in cell.estimands] for columns in completed])
 
 
+def pool_studies(cell, replicates):
+    """Shape (replicates, estimands, 3): the estimate and its interval, as a user would get them."""
+    results = []
+    for seed in replicates:
+        run = micefleet.impute(cell.draw(seed), m=M, sweeps=cell.sweeps, seed=seed, **cell.settings)
+        family, asked = cell.settings.get("analysis", {}).get("family", "gaussian"), cell.estimands
+        # Arms with different spreads need sandwich errors, with or without gaps.
+        pool = functools.cache(functools.partial(run.pool, family=family, robust="by" in cell.settings))
+        results.append(
+            [pool(formula).loc[term, _INTERVAL] for term, formula in (each.split(" in ") for each in asked)]
+        )
+    return np.array(results)
+
+
 def summarise(cell, fits):
     """A row for each estimand."""
     rows, table = [], cell.draw(0)
     units = table.g.nunique() if "g" in table else cell.rows
-    for i, truth in enumerate(_truth(cell.law, cell.rows, cell.estimands)):
-        pooled = micefleet.pool_estimates(fits[:, i, 0].T, fits[:, i, 1].T, df_complete=units - 1)
+    for i, truth in enumerate(cell.truths or _truth(cell.law, cell.rows, cell.estimands)):
+        pooled = (
+            pd.DataFrame(fits[:, i], columns=_INTERVAL)
+            if cell.truths
+            else micefleet.pool_estimates(fits[:, i, 0].T, fits[:, i, 1].T, df_complete=units - 1)
+        )
         bias = pooled.estimate.mean() - truth
         rows.append(
             {

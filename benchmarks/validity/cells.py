@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import expit
 
 from benchmarks.validity import populations as laws
-from benchmarks.validity import two_levels
+from benchmarks.validity import studies, two_levels
 
 M = 5
 MCAR, MAR, STRONG = 0.0, 1.0, 2.0
@@ -64,11 +64,15 @@ class Cell:
     """Another cell whose tables this one shares."""
     lose: Callable | None = None
     """Gives the gaps, if they do not fall row by row."""
+    truths: tuple[float, ...] = ()
+    """Of a study, whose law makes its own gaps. Each estimand is then `TERM in FORMULA`, for `run.pool`."""
 
     def draw(self, replicate):
         """The table of a replicate, with its gaps."""
         rng = np.random.default_rng([zlib.crc32((self.tables_of or self.name).encode()), replicate])
         complete = self.law(rng, self.rows)
+        if self.truths:
+            return complete
         if self.lose:
             gaps = {
                 name: complete[name].mask(self.lose(rng, complete, self.missing)) for name in self.methods
@@ -139,6 +143,25 @@ def _two_level_cells():
     estimands = ("y ~ x + z + x:z", "y ~ x:z + x + z", "y ~ 1", two_levels.ICC)
     own = {"lose": two_levels.drop_out, "estimands": estimands, "settings": {"groups": "g", "time": "x"}}
     yield cell("dropout", two_levels.trial, rows=1000, **own)
+
+
+def _study_cells():
+    def cell(name, law, rows, missing, truths, sweeps=5, **settings):
+        own = {"truths": tuple(truths.values()), "settings": settings, "sweeps": sweeps, "r_method": None}
+        return Cell(f"study-{name}", law, rows, MAR, missing, {}, tuple(truths), **own)
+
+    cox = "Surv(time, dead) ~ x + z"
+    truths = {f"x in {cox}": 0.8, f"z in {cox}": -0.5}
+    yield cell("cox", studies.cohort, 500, 0.4, truths, analysis={"formula": cox, "family": "cox"})
+    mixed = "y ~ x + z + (1 + x | g)"
+    truths = {f"x in {mixed}": 0.7, f"z in {mixed}": 0.5, f"var(x | g) in {mixed}": 0.25}
+    yield cell("mixed", studies.schools, 1000, 0.3, truths, analysis={"formula": mixed})
+    truths = {"Intercept in y ~ 1": 1.2, "x in y ~ x": 0.65}
+    yield cell("survey", studies.survey, 1000, 0.4, truths, 1, survey={"weights": "w"})
+    truths = {"arm in y ~ arm * x + z": 0.5, "arm:x in y ~ arm * x + z": 0.8}
+    yield cell("arms", studies.arms, 500, 0.25, truths, by="arm")
+    truths = {"log(dose) in y ~ log(dose) + z": 0.5, "Intercept in log(dose) ~ 1": 0.0}
+    yield cell("censored", studies.assay, 500, 0.3, truths, 1, columns={"dose": {"censored": [0, "limit"]}})
 
 
 def _cells():
@@ -228,7 +251,7 @@ def _cells():
             cells.append(_variant(cell, "blocks", block_rows=cell.rows // 4))
         if cell.name == "interaction":
             cells.append(_variant(cell, "declared", **declared))
-    return {cell.name: cell for cell in (*cells, *_found_cells(), *_two_level_cells())}
+    return {cell.name: cell for cell in (*cells, *_found_cells(), *_two_level_cells(), *_study_cells())}
 
 
 CELLS = _cells()
