@@ -89,3 +89,22 @@ def test_an_interaction_with_gaps_on_both_sides_keeps_its_size():
     run = micefleet.impute(table.mask(rng.random(table.shape) < [0, 0.3, 0.3]), m=3)
     assert "drawn to suit the interaction in the model of y" in run.summary()
     assert run.pool("y ~ x * z").estimate["x:z"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_spread_is_found_wherever_a_mean_of_mere_noise_happens_to_point():
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        angle, other = rng.standard_normal((2, 3000))
+        table = pd.DataFrame({"angle": angle, "other": other, "drag": angle**2 + rng.standard_normal(3000)})
+        table["angle"] = table.angle.mask(gaps := rng.random(3000) < 0.3)
+        drawn = micefleet.impute(table, m=2).complete(1)[gaps]
+        assert drawn.drag.corr(drawn.angle**2) > 0.65, seed
+
+
+def test_a_curve_does_not_run_away_where_many_gaps_lie_beyond_every_observed_row():
+    rng = np.random.default_rng(0)
+    age = rng.uniform(16, 95, 6000)
+    pay = np.exp(3 + 0.6 * ((age.clip(max=65) - 40) / 25) ** 2 + 0.3 * rng.standard_normal(6000))
+    table = pd.DataFrame({"age": age, "pay": np.where(age > 65, np.nan, pay)})
+    for each in completed(table):
+        assert each.pay[age > 80].mean() == pytest.approx(pay[age > 80].mean(), rel=0.2)

@@ -65,9 +65,12 @@ class Smooth(Curve):
     spread: float
     power: int = 1
     knots: tuple[float, ...] = ()
+    #: If given, it stays level beyond these values of the column.
+    span: tuple[float, ...] = ()
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         cells = np.empty(len(values), np.float32)
+        values = values.clip(self.span[0], self.span[1]) if self.span else values
         values = self.scale(values) if self.scale else np.require(values, float, ["C", "W"])
         standardise(values, self.centre, self.spread, cells)
         cells = np.minimum(np.maximum(cells, -REACH), REACH)

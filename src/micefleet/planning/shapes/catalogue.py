@@ -2,11 +2,12 @@
 pinned is the very one that was found."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
 
-from micefleet.design.curves import CellMeans, Cells, CurveField, cell_numbers
+from micefleet.design.curves import CellMeans, Cells, CurveField, Smooth, cell_numbers
 from micefleet.design.fields import Field, fold_of
 from micefleet.grammar import quote
 from micefleet.numerics.linalg import Cholesky
@@ -14,10 +15,12 @@ from micefleet.planning.shapes import labels
 from micefleet.planning.shapes.candidates import Candidates
 from micefleet.planning.shapes.labels import Shape
 from micefleet.planning.survey import FOLDS, shrunken_means
-from micefleet.sampler.block import Block, Current, Memory, Observed, as_working
+from micefleet.sampler.block import Block, Current, Memory, Observed, as_working, is_gap
 from micefleet.sampler.plan import Plan
 
 _MOST_CELLS = 100_000
+# As shares of a predictor's range and of a target's gaps, and in rows.
+_WELL_BEYOND, _MANY_GAPS, _FEWEST_BEYOND = 0.05, 0.08, 30
 _SMOOTH, _GROUPS_FOR_CURVES = ("", "log", "square", "curve"), 100
 
 
@@ -26,6 +29,7 @@ class Catalogue:
         """`plan` is that of straight lines. Each `constant` column has one value in so many groups."""
         self.plan, self.observed, self.constant = plan, observed, constant
         self.column, self._cell_means = cache(self._candidates), cache(self._make_cell_means)
+        self._span = cache(self._known_span)
 
     def _candidates(self, name: str) -> Candidates:
         values, rule = as_working(self.observed.values[name]), self.plan.rules[name]
@@ -52,7 +56,26 @@ class Catalogue:
         """`shapes` are the target's others, of which its scale matters."""
         if term[0].kind == labels.CELLS:
             return self._cell_means(target, term, frozenset(shapes & {labels.LOG, labels.SHIFTED_LOG}))
-        return CurveField.of(*(self.column(str(part.column)).curves[part.kind] for part in term))
+        curves = (self.column(str(part.column)).curves[part.kind] for part in term)
+        return CurveField.of(
+            *(
+                replace(each, span=self._span(target, each.column)) if isinstance(each, Smooth) else each
+                for each in curves
+            )
+        )
+
+    def _known_span(self, target: str, name: str) -> tuple[float, ...]:
+        """A predictor's range where the target is observed, if many gaps lie well beyond it.
+
+        A square or a last slope from the few rows at that edge would decide all those gaps.
+        """
+        values, gaps = as_working(self.observed.values[name]), is_gap(self.observed.values[target])
+        seen, wanted = values[~gaps & ~np.isnan(values)], values[gaps]
+        if not len(seen):
+            return ()
+        low, high = float(seen.min()), float(seen.max())
+        beyond = np.count_nonzero(np.abs(wanted - wanted.clip(low, high)) > _WELL_BEYOND * (high - low))
+        return (low, high) if beyond >= max(_MANY_GAPS * len(wanted), _FEWEST_BEYOND) else ()
 
     @cached_property
     def _unfilled(self) -> Block:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from micefleet.design.curves import CurveField, Smooth
 from micefleet.design.fields import Field, code_field
 from micefleet.methods import MATCHING, NORMAL, method_named
 from micefleet.notes import Note
@@ -60,14 +62,14 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         for shape in own
         if labels.is_term(shape) or shape[0].kind == labels.WITHIN
     }
-    added = {field.label: field for field in sorted(wanted.values(), key=lambda field: field.label)}
+    added = {_key(field): field for field in sorted(wanted.values(), key=_key)}
     straight, plan = plan.design.fields, widened(plan, added.values())
     design, numbers = plan.design, {text: len(straight) + place for place, text in enumerate(added)}
 
     def changed(step: Step, own: set[Shape]) -> Step:
         target, rewritten = step.target, set(step.rewrites)
         own_numbers = {
-            shape: numbers[wanted[step.name, shape].label] for shape in own if (step.name, shape) in wanted
+            shape: numbers[_key(wanted[step.name, shape])] for shape in own if (step.name, shape) in wanted
         }
         terms = sorted(number for shape, number in own_numbers.items() if labels.is_term(shape))
         started = _sources(plan.design.fields_in(step.start_slots)) if terms else set()
@@ -120,6 +122,12 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         notes=plan.notes | notes,
         found=(*plan.found, *(text for own in found.values() for text in own)),
     )
+
+
+def _key(field: Field) -> tuple[Any, ...]:
+    """Models share a term, unless they hold it level beyond different spans."""
+    curves = field.curves if isinstance(field, CurveField) else ()
+    return field.label, *(each.span for each in curves if isinstance(each, Smooth))
 
 
 def without_fields(plan: Plan, step: Step, fields: Iterable[Field]) -> Step:

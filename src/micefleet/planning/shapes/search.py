@@ -20,6 +20,8 @@ _FEWEST_ROWS = 40
 _ROWS_PER_SLOT = 6
 # The share of a number's variance that a close fit leaves.
 _CLOSE_FIT = 0.01
+# For each slot, in residual variances: what a mean must explain for its direction to be steady.
+_STEADY_MEAN = 15
 # A multinomial model that needs curves is matched instead, past so many parameters.
 _MATCHED_PARAMETERS = 100
 # One that the user named takes no more terms past so many.
@@ -105,6 +107,9 @@ def _number(look: Look, first: bool) -> None:
     if exact:
         return
     known, sizes = hinges(y - residuals), np.minimum(np.abs(residuals), 4 * residuals.std())[None]
+    if len(y) * (y - residuals).var() < _STEADY_MEAN * len(look.step.slots) * residuals.var():
+        # A mean that is mostly noise points elsewhere at each draw, so what it happens to show is not known.
+        known = np.ones_like(known[:1])
     if look.earns_score(labels.UNEVEN, cases, sizes, known):
         known = look.sharpen_scores(cases, sizes, known)
     bins = np.searchsorted(own.cuts, cases.y)
