@@ -62,12 +62,23 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         for shape in own
         if labels.is_term(shape) or shape[0].kind == labels.WITHIN
     }
+    # Beside a curve, the straight line's slope is arbitrary. So if the curve is held level, so is the line.
+    levelled = {
+        (name, line): catalogue.field(name, line, set())
+        for (name, shape), field in wanted.items()
+        if len(shape) == 1 and any(_key(field)[1:])
+        for line in [(labels.Part("", shape[0].column),)]
+    }
+    wanted |= levelled
     added = {_key(field): field for field in sorted(wanted.values(), key=_key)}
     straight, plan = plan.design.fields, widened(plan, added.values())
     design, numbers = plan.design, {text: len(straight) + place for place, text in enumerate(added)}
 
     def changed(step: Step, own: set[Shape]) -> Step:
         target, rewritten = step.target, set(step.rewrites)
+        lines = {line for name, line in levelled if name == step.name and own}
+        own, replaced = own | lines, {str(line[0].column) for line in lines}
+        dropped = design.slots(at for at, field in enumerate(straight) if field.label in replaced)[1:]
         own_numbers = {
             shape: numbers[_key(wanted[step.name, shape])] for shape in own if (step.name, shape) in wanted
         }
@@ -98,8 +109,10 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         return replace(
             step,
             target=target,
-            slots=np.append(step.slots, design.slots(terms)[1:]),
-            start_slots=np.append(step.start_slots, design.slots(early)[1:]),
+            slots=np.append(step.slots[~np.isin(step.slots, dropped)], design.slots(terms)[1:]),
+            start_slots=np.append(
+                step.start_slots[~np.isin(step.start_slots, dropped)], design.slots(early)[1:]
+            ),
             fields=(*step.fields, *following),
         )
 
