@@ -63,7 +63,7 @@ def reshape(shapes: Shapes, catalogue: Catalogue) -> Plan:
         if labels.is_term(shape) or shape[0].kind == labels.WITHIN
     }
     # Beside a curve, the straight line's slope is arbitrary. So if the curve is held level, so is the line.
-    levelled = {
+    levelled: dict[tuple[str, Shape], Field] = {
         (name, line): catalogue.field(name, line, set())
         for (name, shape), field in wanted.items()
         if len(shape) == 1 and any(_key(field)[1:])

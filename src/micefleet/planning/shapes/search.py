@@ -107,10 +107,9 @@ def _number(look: Look, first: bool) -> None:
     if exact:
         return
     known, sizes = hinges(y - residuals), np.minimum(np.abs(residuals), 4 * residuals.std())[None]
-    if len(y) * (y - residuals).var() < _STEADY_MEAN * len(look.step.slots) * residuals.var():
-        # A mean that is mostly noise points elsewhere at each draw, so what it happens to show is not known.
-        known = np.ones_like(known[:1])
-    if look.earns_score(labels.UNEVEN, cases, sizes, known):
+    # A mean that is mostly noise points elsewhere at each draw, so a spread that it chances on is news.
+    steady = len(y) * (y - residuals).var() >= _STEADY_MEAN * len(look.step.slots) * residuals.var()
+    if look.earns_score(labels.UNEVEN, cases, sizes, known if steady else np.ones_like(known[:1])):
         known = look.sharpen_scores(cases, sizes, known)
     bins = np.searchsorted(own.cuts, cases.y)
     if (
