@@ -5,7 +5,7 @@ import pandas as pd
 from scipy.special import expit
 
 SIZES, VISITS = np.arange(2, 19), 5
-ROWS = 6 * SIZES.sum()
+ROWS = 6 * int(SIZES.sum())
 """102 groups of 2 to 18."""
 ICC, SLOPES = "icc(y)", "slope_variance(y)"
 

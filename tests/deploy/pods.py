@@ -52,7 +52,8 @@ class Release(ExitStack):
         self._addresses = {
             role: [
                 "::1" if ipv6 else f"127.0.0.{next(hosts)}"
-                for _ in range(deployment["spec"].get("replicas", 1))
+                # Only the workers under an autoscaler have no number, and it asks for two.
+                for _ in range(deployment["spec"].get("replicas", 2))
             ]
             for role, deployment in chart.deployments.items()
         }

@@ -29,7 +29,7 @@ MOMENTS = {
     "ingest": r"put state/observed/00002\.summary",
     "sweep": "update chain 1 sweep 2 flag",
     "checkpoint": "put state/chains/1/00002/chain",
-    "write": r"put completed/y/1\.2",
+    "write": r"put completed/y/(c\.)?1\.2",
 }
 _STRIPE = re.compile(r"put (state/observed/0*(?P<ingest>\d+)\.rows|completed/y/0\.(?P<write>\d+))")
 

@@ -34,7 +34,7 @@ DASK_DISTRIBUTED__COMM__TLS__{{ . }}__KEY: /etc/micefleet/tls/tls.key
 {{ include "micefleet.env.dask" . }}
 MICEFLEET_LOG_FORMAT: {{ .Values.logFormat }}
 DASK_SCHEDULER_ADDRESS: {{ include "micefleet.schedulerAddress" . | quote }}
-{{- if .Values.autoscaler.enabled }}
+{{- if (.Values.autoscaler).enabled }}
 MICEFLEET_EXPECTED_WORKERS: {{ quote .Values.worker.replicas }}
 {{- end }}
 {{- with .Values.prefect.uiUrl }}

@@ -21,7 +21,8 @@ def ignores(plan: Plan, formula: Formula, term: Term) -> bool:
         if (step := plan.steps.get(name)) is None:
             continue
         if step.target.by and _is_line_by_level(plan, step, term):
-            respected = all(_reads(plan, step, other) for other in (outcome, *term.columns) if other != name)
+            model = plan.outcome if step.compatible and plan.outcome else step
+            respected = all(_reads(plan, model, other) for other in {outcome, *term.columns} - {model.name})
         elif name == outcome:
             respected = _models(plan, step, term)
         elif step.compatible and plan.outcome and plan.outcome.name == outcome:

@@ -90,7 +90,7 @@ class ColumnSettings(StrictModel):
     """Fill gaps by computing this expression."""
     reimpute: ExpressionText | None = None
     """The rows in which to discard the observed value and impute it."""
-    delta: Annotated[float | ExpressionText, Field(union_mode="left_to_right")] = 0
+    delta: Annotated[float | ExpressionText, Field(union_mode="left_to_right")] = 0.0
     """For sensitivity analysis, a shift of imputed values or their log odds: a number or an expression."""
     censored: tuple[Bound, Bound] | None = None
     """Limits that the value of each gap is known to lie between, such as [null, "limit"]."""
