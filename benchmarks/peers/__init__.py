@@ -54,7 +54,12 @@ def run_peer(peer, table, options, m=1, sweeps=1, method="pmm", repeats=1, kept_
             usage = watch([options.peers, here.with_name("run.py"), folder], **ONE_THREAD)
         result = json.loads((folder / "result.json").read_text())
         completed = [
-            pd.read_csv(folder / f"{i}.csv", dtype=dict.fromkeys(levels, str), keep_default_na=False)
+            pd.read_csv(
+                folder / f"{i}.csv",
+                dtype=dict.fromkeys(levels, str),
+                keep_default_na=False,
+                na_values=["NA", ""],
+            )
             for i in range(m)
         ]
     return PeerRun(f"{peer} {result['version']}", result["setup"], result["sweeps"], usage.peak_mb, completed)
