@@ -31,7 +31,7 @@ MOMENTS = {
     "checkpoint": "put state/chains/1/00002/chain",
     "write": r"put completed/y/(c\.)?1\.2",
 }
-_STRIPE = re.compile(r"put (state/observed/0*(?P<ingest>\d+)\.rows|completed/y/0\.(?P<write>\d+))")
+_STRIPE = re.compile(r"put (state/observed/0*(?P<ingest>\d+)\.rows|completed/y/(c\.)?0\.(?P<write>\d+))")
 
 
 @pytest.fixture(scope="module")

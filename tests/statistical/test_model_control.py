@@ -25,7 +25,13 @@ def test_bounded_draws_follow_the_truncated_normal():
 @pytest.mark.parametrize("bounds", [[0, 2], [None, -1], [40, 41]])
 def test_draws_keep_within_fixed_bounds_without_piling_up(method, bounds):
     table = hide(linear_table(2000))
-    drawn = draws(micefleet.impute(table, columns={"y": {"method": method, "bounds": bounds}}), table, "y")
+    # For the gaps alone, since bounds that exclude nearly every observed value are refused.
+    own = [
+        None if each is None else f"where(gap, {each}, {far})"
+        for each, far in zip(bounds, (-99, 99), strict=True)
+    ]
+    columns = {"y": {"method": method, "bounds": own, "exclude": ["gap"]}}
+    drawn = draws(micefleet.impute(table.assign(gap=table.y.isna()), columns=columns), table, "y")
     assert (bounds[0] is None or drawn.min() >= bounds[0]) and drawn.max() <= bounds[1]
     assert pd.Series(drawn.ravel()).value_counts(normalize=True).iloc[0] < 0.15
     assert method == "norm" or bounds == [40, 41] or set(drawn.ravel()) <= set(table.y)

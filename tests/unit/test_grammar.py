@@ -30,7 +30,7 @@ def test_expressions_outside_the_grammar_are_refused(text):
         ("y + w ~ x", "one outcome"),
         ("y ~ x ~ z", "'~' is out of place"),
         ("y ~ blood pressure", "backticks"),
-        ("y ~ x + (1 | site)", "out of place"),
+        ("y ~ x * (z | site)", "out of place"),
         ("y ~ x**2", r"I\(x \*\* 2\)"),
         ("y ~ I(x^2)", r"powers with \*\*"),
         ("y ~ lgo(x)", "did you mean 'log'"),

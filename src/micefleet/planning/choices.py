@@ -90,7 +90,11 @@ def bind_shift(name: str, given: ColumnSettings, schema: Schema) -> Expression |
     """A delta that is an expression."""
     if not isinstance(given.delta, str):
         return None
-    if name in (shift := Expression.bind(given.delta, schema)).columns:
+    try:
+        shift = Expression.bind(given.delta, schema)
+    except InputError as error:
+        raise InputError(f"Cannot use the delta of column {name!r}. {error.marked}") from None
+    if name in shift.columns:
         raise InputError(f"The delta of column {name!r} depends on the column itself; use other columns.")
     return shift
 

@@ -128,4 +128,7 @@ def test_new_rows_are_clustered_by_their_own_groups():
     ("given", "groups"), [({}, "school"), ({"groups": "pupil"}, "pupil"), ({"groups": []}, None)]
 )
 def test_a_jobs_analysis_takes_groups(given, groups):
-    assert run_of(schools(30)).pool(**Pooled(formula="y ~ x", **given).model_dump()).attrs["groups"] == groups
+    assert (
+        run_of(schools(30)).pool("y ~ x", **Pooled(formula="y ~ x", **given).arguments).attrs["groups"]
+        == groups
+    )

@@ -28,7 +28,7 @@ def test_means_and_shares_by_group_match_pandas():
 
 def test_a_mean_is_a_regression_on_the_constant_even_far_from_zero():
     run = Completed([frame.assign(x=frame.x + 1e9) for frame in FRAMES])
-    np.testing.assert_allclose(run.means("x").drop(columns="rows"), run.pool("x ~ 1"), rtol=1e-5)
+    np.testing.assert_allclose(run.means("x").drop(columns=["rows", "sd"]), run.pool("x ~ 1"), rtol=1e-5)
     assert run.means("x")["std_error"].item() == pytest.approx(RUN.means("x")["std_error"].item(), rel=1e-5)
 
 

@@ -1,7 +1,9 @@
 """Finding an Iceberg table, in a catalog or by its folder, with files reached as all others are."""
 
+import copy
 import io
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -149,7 +151,10 @@ def catalog_of(root: Location) -> tuple[Catalog, str]:
     if not is_catalog(root):
         return FolderCatalog(root), ""
     catalog, name = root.url.removeprefix("iceberg://").split("/")
-    return load_catalog(catalog, **{"py-io-impl": f"{__name__}.LocationIO"}), name
+    loaded = load_catalog(catalog, **{"py-io-impl": f"{__name__}.LocationIO"})
+    # Its tables keep it alive. A copy shares its connections, and closes them once the last has gone.
+    weakref.finalize(loaded, copy.copy(loaded).close)
+    return loaded, name
 
 
 @contextmanager
