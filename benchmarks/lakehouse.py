@@ -4,7 +4,7 @@ import functools
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from deltalake import convert_to_deltalake
+from deltalake import Field, Schema, convert_to_deltalake
 from pyiceberg.catalog.sql import SqlCatalog
 
 import micefleet
@@ -38,7 +38,7 @@ def partition(options, shape, rows, format):
         text = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
         pq.write_table(table, folder / f"part-{number:05}.parquet", use_dictionary=text)
     if format == "delta":
-        convert_to_deltalake(root, partition_by=pa.schema({"date": pa.string()}))
+        convert_to_deltalake(root, partition_by=Schema([Field("date", "string")]), partition_strategy="hive")
     if format == "iceberg":
         with SqlCatalog("benchmark", uri="sqlite:///:memory:") as catalog:
             catalog.create_namespace("db")
