@@ -103,6 +103,20 @@ def test_a_column_of_the_group_is_copied_where_known_and_drawn_once_where_not():
     assert filled.budget[unknown].corr(full.budget[unknown]) > 0.75
 
 
+@pytest.mark.parametrize("kind", ["continuous", "nominal"])
+def test_a_groups_value_is_copied_behind_a_gate_that_opens(kind):
+    rng, full, level = people(300)
+    fee = level.round(2) if kind == "continuous" else np.array(list("abcd"))[full.id % 4]
+    full["asked"] = np.where(rng.random(len(full)) < 0.6, "yes", "no")
+    full["fee"] = pd.Series(fee).where(full.asked == "yes")
+    lost = rng.random(len(full)) < 0.3
+    table = hidden(full, asked=lost, fee=lost)
+    filled = completed(table, columns={"fee": {"only_where": "asked == 'yes'"}})
+    known = table.groupby("id").fee.transform("count") > 0
+    assert (filled.fee == fee)[known & (filled.asked == "yes")].all()
+    assert (filled.groupby("id").fee.nunique() <= 1).all()
+
+
 def test_a_groups_value_keeps_the_bounds_of_all_its_rows():
     rng, full, level = people(300)
     full["cap"] = level.round(3)

@@ -177,6 +177,15 @@ class Current(dict[str, np.ndarray]):
         return values
 
 
+def known_values(block: Block, name: str, level: int) -> np.ndarray:
+    """For every row, the value that was observed in its group, or else that the fit gave it."""
+    values = Current(block).observed(name)
+    values = values.take(block.groups.leaders(np.flatnonzero(~np.isnan(values)), level))
+    if not block.past:
+        return values
+    return np.where(np.isnan(values), block.past.values[name].take(block.groups.members(level)), values)
+
+
 def censoring_limits(name: str, current: Current) -> np.ndarray:
     """Shape (2, rows), in working values. A limit that is not given, or is empty, is infinite."""
     plan, limits = current.block.plan, np.full((2, current.size), [[-np.inf], [np.inf]])

@@ -3,19 +3,10 @@
 import numpy as np
 
 from micefleet.numerics.noise import Noise
-from micefleet.sampler.block import Block, Current, save
+from micefleet.sampler.block import Current, known_values, save
 from micefleet.sampler.draws import Drawing
 
 _MOST_REDRAWS = 12
-
-
-def known_values(block: Block, name: str, level: int) -> np.ndarray:
-    """For every row, the value that was observed in its group, or else that the fit gave it."""
-    values = Current(block).observed(name)
-    values = values.take(block.groups.leaders(np.flatnonzero(~np.isnan(values)), level))
-    if not block.past:
-        return values
-    return np.where(np.isnan(values), block.past.values[name].take(block.groups.members(level)), values)
 
 
 def copy_known(current: Current) -> None:

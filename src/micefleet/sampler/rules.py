@@ -8,7 +8,7 @@ import numpy as np
 from micefleet.design.expressions import Expression, Values
 from micefleet.grammar import Node
 from micefleet.numerics.noise import Noise
-from micefleet.sampler.block import Current, censoring_limits
+from micefleet.sampler.block import Current, censoring_limits, known_values
 from micefleet.sampler.plan import Plan, Rule, Step
 from micefleet.schema import Column, Schema
 
@@ -131,7 +131,8 @@ def propagate(
     """Bring derived and gated columns up to date with the changes set in `current`.
 
     A cell whose gate has just opened gets any observed value from `noise` until its own update, so that
-    the models in between do not see `otherwise` there. With no noise it is left empty.
+    the models in between do not see `otherwise` there. With no noise it is left empty. A value that is
+    known for its whole group comes first, since no update serves such a cell.
     """
     before = Current(current.block, current.rows)
     for name in names:
@@ -143,6 +144,10 @@ def propagate(
             if not rule.derive:
                 support = plan.margins[name].support
                 opened = support[(noise.uniform() * len(support)).astype(np.intp)] if noise else np.nan
+                if (level := plan.level_of(name)) is not None:
+                    known = known_values(current.block, name, level)
+                    known = known if current.rows is None else known.take(current.rows)
+                    opened = np.where(np.isnan(known), opened, known)
                 values = np.where(is_open(plan, name, before), values, opened)  # type: ignore[arg-type]
             values = np.where(now, values, rule.otherwise)
         current[name] = np.where(np.isnan(observed), values, observed)

@@ -16,10 +16,10 @@ from micefleet.numerics.kernels import moments
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.numerics.sums import Subtree, merge_subtrees
 from micefleet.sampler import rules
-from micefleet.sampler.block import NO_ROWS, Block, Current, save
+from micefleet.sampler.block import NO_ROWS, Block, Current, known_values, save
 from micefleet.sampler.draws import Drawing
 from micefleet.sampler.equations import count_unmet, follow, reconcile_block, solve_lone_gaps
-from micefleet.sampler.group_level import copy_known, draw_for_groups, known_values
+from micefleet.sampler.group_level import copy_known, draw_for_groups
 from micefleet.sampler.moves import Moving, movable_rows
 from micefleet.sampler.plan import Plan, Step
 
