@@ -80,6 +80,10 @@ class Cases(NamedTuple):
         return Cases(replace(self.matrix, slots=slots), self.column, self.limits)
 
 
+def count_levels(levels: int, cases: Cases) -> np.ndarray:
+    return np.bincount(cases.y, minlength=levels)
+
+
 class Training(Protocol):
     """All rows to learn from, wherever they are."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from micefleet.design.fields import ByLevel, Design
-from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
+from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training, count_levels
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import derive_key
 
@@ -35,10 +35,6 @@ def _gram(slots: np.ndarray, cases: Cases) -> np.ndarray:
     return cases.on(slots).matrix.gram()
 
 
-def _level_counts(levels: int, cases: Cases) -> np.ndarray:
-    return np.bincount(cases.y, minlength=levels)
-
-
 @dataclass(frozen=True)
 class _OneLevel:
     whole: Training
@@ -57,7 +53,7 @@ class _OneLevel:
         return self.total(partial(_gram, np.append(self.slots, self.target.slot))), 0.0
 
     def level_counts(self) -> np.ndarray:
-        return self.total(partial(_level_counts, len(self.target.column.levels)))
+        return self.total(partial(count_levels, len(self.target.column.levels)))
 
 
 def _field(target: Target, design: Design) -> ByLevel:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from micefleet.design.fields import Design
-from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training
+from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Training, count_levels
 from micefleet.methods.levels import LevelMethod, Logistic, Multinomial
 from micefleet.numerics.noise import pick_levels
 from micefleet.schema import Column
@@ -29,10 +29,6 @@ def _of_levels[Summary](
     return summarise(_as_levels(spikes, cases))
 
 
-def _counts(levels: int, cases: Cases) -> np.ndarray:
-    return np.bincount(cases.y, minlength=levels)
-
-
 @dataclass(frozen=True)
 class _SpikeTraining:
     whole: Training
@@ -51,7 +47,7 @@ class _SpikeTraining:
         return self.whole.cross_products(precise)
 
     def level_counts(self) -> np.ndarray:
-        return self.total(partial(_counts, len(self.spikes) + 1))
+        return self.total(partial(count_levels, len(self.spikes) + 1))
 
 
 def fit_spikes(training: Training, spikes: tuple[float, ...]) -> Record:

@@ -12,6 +12,7 @@ import numpy as np
 from micefleet.design.fields import Design
 from micefleet.methods import Cases, Draw, Record, Target, method_for, method_named
 from micefleet.methods.analysis import draw_analysis
+from micefleet.methods.base import count_levels
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.effects import EffectsQuery, draw_mixed_model
@@ -216,10 +217,6 @@ def _quick_gram(cases: Cases) -> np.ndarray:
     return cases.matrix.gram(precise=False)
 
 
-def _level_counts(levels: int, cases: Cases) -> np.ndarray:
-    return np.bincount(cases.y, minlength=levels)
-
-
 @dataclass(frozen=True)
 class _Training:
     chain: Chain
@@ -250,5 +247,5 @@ class _Training:
             or plan.fences
             or plan.rules[column.name].gate
         ):
-            return self.total(partial(_level_counts, len(column.levels)))
+            return self.total(partial(count_levels, len(column.levels)))
         return self.target.margin.counts
