@@ -1,5 +1,7 @@
 import json
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -149,7 +151,9 @@ def test_workers_come_for_a_run_and_go_after_it_and_helm_leaves_them_alone(names
             admitted_pods(namespace, autoscaler=1, worker=2)
             release.start("worker")
             assert workers() == (2, 3)
-            assert run.popen.wait(180) == 0, run.log
+            with suppress(subprocess.TimeoutExpired):
+                run.popen.wait(180)
+            assert run.popen.poll() == 0, f"{run.log}\n{release.logs()}"
         assert not micefleet.open(tmp_path / "out").complete(1)["bmi"].isna().any()
         autoscaler.wait_until(lambda: "from 2 to 0" in autoscaler.log, "the workers had gone again")
 

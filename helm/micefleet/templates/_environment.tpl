@@ -25,6 +25,9 @@ DASK_DISTRIBUTED__COMM__TLS__CA_FILE: /etc/micefleet/tls/ca.crt
 DASK_DISTRIBUTED__COMM__TLS__{{ . }}__CERT: /etc/micefleet/tls/tls.crt
 DASK_DISTRIBUTED__COMM__TLS__{{ . }}__KEY: /etc/micefleet/tls/tls.key
 {{- end }}
+{{- range list "SCHEDULER" "NANNY" "WORKER" }}
+DASK_DISTRIBUTED__{{ . }}__PRELOAD: "['micefleet.tls']"
+{{- end }}
 {{- end }}
 {{- end }}
 

@@ -18,6 +18,7 @@ import psutil
 import pyarrow as pa
 from distributed import Client, KilledWorker, Worker, get_worker
 
+import micefleet.tls  # noqa: F401
 from micefleet.cluster.adaptive import Hold, await_expected, await_worker
 from micefleet.cluster.chains import topic
 from micefleet.cluster.dask_internals import have_ended, is_connected, memory_limit, thread_count
