@@ -87,8 +87,9 @@ class Forest(Method):
         pool["trees"], held_out = _boost(features, scores, y, copies)
         if target.column.kind == "nominal":
             return pool
-        donors = donor_pool(held_out[0].astype(np.float32), np.ones(held_out.size, np.int8), values[~inside])
-        return pool | donors | {"sigma": float(np.std(y[~inside] - held_out[0]))}
+        sigma, copies = float(np.std(y[~inside] - held_out[0])), np.ones(held_out.size, np.int8)
+        donors = donor_pool(held_out[0].astype(np.float32), copies, values[~inside], sigma)
+        return pool | donors | {"sigma": sigma}
 
     def probabilities(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray | None:
         if "codes" not in pool or len(pool["rest"]):

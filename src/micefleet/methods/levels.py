@@ -17,8 +17,9 @@ from micefleet.schema import Column
 #: Past this many parameters a multinomial model costs too much.
 MOST_PARAMETERS = 2_000
 MOST_LEVELS = 64
-# A multinomial model this small is the default however few rows there are.
-_CHEAP_PARAMETERS = 500
+# A multinomial model this small is the default however few rows there are. A larger one with too few
+# for each parameter is all but separated: it takes many steps to fit, and then predicts no better than donors.
+_CHEAP_PARAMETERS, _ROWS_PER_PARAMETER = 300, 100
 _NUDGE = 0.01
 # In standard errors of a count.
 _FARTHEST = 4
@@ -144,7 +145,7 @@ class Multinomial(LevelMethod):
     likelihood = families.Multinomial
 
     def better_default(self, levels: int, width: int, rows: int) -> tuple[str, str] | None:
-        if (parameters := (levels - 1) * width) <= max(rows, _CHEAP_PARAMETERS):
+        if (parameters := (levels - 1) * width) <= max(rows / _ROWS_PER_PARAMETER, _CHEAP_PARAMETERS):
             return None
         return f"{rows:,} observed rows, too few for the {parameters:,} parameters of {self.name}", "nearest"
 

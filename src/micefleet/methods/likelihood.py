@@ -1,6 +1,6 @@
 """What the methods fitted by Newton's method share."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -20,6 +20,8 @@ _SAMPLE_ROWS = 16_000
 _SAMPLE_EVENTS = 100
 # Rows times parameters above which a pass costs more than the calls around it.
 _COSTLY_PASS = 200_000
+# With fewer, a Hessian is soon out of date, and would outweigh the rows in a checkpoint.
+_ROWS_PER_KEPT_PARAMETER = 20
 # The Hessian of a float32 design has seven digits.
 _DEPENDENT = 1e-6
 # A slope's prior sd is at least this share of the slope, found in at most so many fits.
@@ -101,11 +103,12 @@ class LikelihoodMethod(Method):
             sds = np.maximum(self.prior_sd, np.abs(parameters) * (0 if crowding else _TAIL))
             return (1 + slopes * crowding**2 * shrunk) / sds**2
 
+        reusing = draw.rows * size > _COSTLY_PASS and draw.rows > _ROWS_PER_KEPT_PARAMETER * size
         solve = partial(
             maximise,
             family,
             tolerance=TOLERANCE * max(size, 4) ** 0.5,
-            reuse_hessian=draw.rows * size > _COSTLY_PASS,
+            reuse_hessian=reusing,
             hold_dependent=draw.rows > 2 * slopes,
             dependent=_DEPENDENT,
         )
@@ -128,7 +131,7 @@ class LikelihoodMethod(Method):
             start = optimum = solve(evaluate, start, slope_precision=(used := precisions(start)))
             if not optimum.converged or (2 * precisions(optimum) >= used).all():
                 break
-        training.memory.update(shape=shape if optimum.converged else "", optimum=asdict(optimum))
+        training.memory.update(shape=shape if optimum.converged else "", optimum=_kept(optimum, reusing))
         return optimum
 
     def linear_predictors(
@@ -164,5 +167,13 @@ class LikelihoodMethod(Method):
         return np.concatenate([own[0, 1:], family.absorb(extras, own[0, 0])])
 
 
-def _restored(saved: Record) -> Optimum:
+def _kept(optimum: Optimum, with_hessian: bool) -> Record:
+    if not with_hessian:
+        return {"parameters": optimum.parameters}
+    return vars(optimum) | {"factor": vars(optimum.factor)}
+
+
+def _restored(saved: Record) -> Optimum | np.ndarray:
+    if "factor" not in saved:
+        return saved["parameters"]
     return Optimum(**{**saved, "factor": Cholesky(**saved["factor"])})

@@ -17,7 +17,7 @@ from micefleet.methods.scores import (
     outside,
 )
 from micefleet.methods.spikes import at_spikes, fit_spikes, spike_residuals
-from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
+from micefleet.numerics.matching import bootstrap, deal_donors, nearest, nearest_in_cells, rank_donors, snap
 
 DONORS = 5
 #: In residual standard deviations.
@@ -25,6 +25,8 @@ CLOSE = 0.1
 _VERY_FAR = 0.5
 # With more donors than this, half of them are as close together as anyone could need.
 _PLENTY = 64_000
+# Among so many donors, those within a cell of this many residual standard deviations count as ties.
+_CROWD, _CELL = 16_000, 0.005
 
 
 class PredictiveMeanMatching(LinearMethod):
@@ -75,7 +77,7 @@ class PredictiveMeanMatching(LinearMethod):
 
     def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
         if "scores" not in draw.details:
-            return donor_pool(*donations)
+            return donor_pool(donations[0], donations[1], donations[2], draw.drawn[-1])
         return neighbour_pool(donations, target) | {"means": donations[0][:, 0].copy()}
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
@@ -99,25 +101,42 @@ def _matched(recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
     return match(recipients, predicted(recipients.matrix, draw), draw.drawn[-1], pool)
 
 
-def donor_pool(scores: np.ndarray, copies: np.ndarray, values: np.ndarray) -> Record:
+def donor_pool(scores: np.ndarray, copies: np.ndarray, values: np.ndarray, sigma: float) -> Record:
+    """Where donors crowd, dealing them into narrow cells is as good as sorting them, and much faster."""
+    if len(scores) >= _CROWD:
+        low, high, width = scores.min(), scores.max(), np.float32(_CELL * sigma)
+        if high - low < width * len(scores) / 4:
+            cells = ((scores - low) / width).astype(np.int32)
+            values, starts = deal_donors(cells, copies, values, int((high - low) / width) + 1)
+            return {"values": values, "starts": starts, "scale": np.array([low, high, width])}
     ranked, donors = rank_donors(scores, copies)
-    return {"ranked": ranked, "donors": donors, "values": values}
+    return {"values": values.take(donors), "ranked": ranked}
+
+
+def _nearest(
+    pool: Record, scores: np.ndarray, count: int, uniforms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The value of one of the `count` nearest donors to each score, and how far the score lies above it."""
+    if "ranked" in pool:
+        places = nearest(pool["ranked"], scores, count, uniforms)
+        return pool["values"].take(places), scores - pool["ranked"].take(places)
+    low, _, width = pool["scale"]
+    places, gaps = nearest_in_cells(pool["starts"], (scores - low) / width, count, uniforms)
+    return pool["values"].take(places), gaps * width
 
 
 def match(recipients: Recipients, scores: np.ndarray, sigma: float, pool: Record) -> np.ndarray:
     """Steps 3 and 4. `scores` (float32) and `sigma` are in units of the standardised target."""
-    ranked, donors, target = pool["ranked"], pool["donors"], recipients.target
-    if not len(ranked):
+    if not len(pool["values"]):
         return any_value(recipients, pool["values"])
-    few, many = _donor_counts(recipients, len(ranked))
-    places = nearest(ranked, scores, few, recipients.noise.uniform())
-    values = pool["values"].take(donors.take(places)).astype(np.float64, copy=False)
-    far = np.flatnonzero(np.abs(ranked.take(places) - scores) > CLOSE * sigma)
-    if len(far):
-        scores = scores[far]
-        places = nearest(ranked, scores, many, recipients.noise.branch("far", far).uniform())
-        values[far] = _shifted(pool["values"][donors[places]], scores - ranked[places], target)
-        _count_beyond(recipients, scores, ranked[0] - sigma, ranked[-1] + sigma)
+    few, many = _donor_counts(recipients, len(pool["values"]))
+    values, gaps = _nearest(pool, scores, few, recipients.noise.uniform())
+    values = values.astype(np.float64, copy=False)
+    if len(far := np.flatnonzero(np.abs(gaps) > CLOSE * sigma)):
+        scores, uniforms = scores[far], recipients.noise.branch("far", far).uniform()
+        values[far] = _shifted(*_nearest(pool, scores, many, uniforms), recipients.target)
+        low, high = pool["ranked"][[0, -1]] if "ranked" in pool else pool["scale"][:2]
+        _count_beyond(recipients, scores, low - sigma, high + sigma)
     return values
 
 

@@ -14,6 +14,7 @@ from micefleet.methods.base import Cases, Draw, Recipients, Record, Target, Trai
 from micefleet.methods.response import Response
 from micefleet.numerics import neighbours
 from micefleet.numerics.least_squares import LinearFit, least_squares, shrinking_least_squares
+from micefleet.numerics.linalg import Cholesky, varying
 from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.matrix import Matrix
 
@@ -24,6 +25,7 @@ _MOST_MODES = 3
 _PLENTY = 12_000
 # Sums in float32 have seven digits.
 _REPEATS = 1e-6
+_RIDGE = 10
 
 
 def discriminants(gram: np.ndarray, sums: np.ndarray, most: int) -> np.ndarray:
@@ -35,17 +37,18 @@ def discriminants(gram: np.ndarray, sums: np.ndarray, most: int) -> np.ndarray:
     rows, levels = gram[0, 0], len(sums)
     if len(gram) == 1 or not 1 < levels < rows:
         return np.empty((0, len(gram)))
-    grand = np.outer(gram[0, 1:], gram[0, 1:]) / rows
-    between = (sums[:, 1:].T / sums[:, 0]) @ sums[:, 1:] - grand
-    total = gram[1:, 1:] - grand
-    scales = np.maximum(total.diagonal(), 1e-6) ** -0.5
-    spectrum, axes = np.linalg.eigh(total * scales * scales[:, None])
-    real = spectrum > 1e-6
-    whitening = scales[:, None] * axes[:, real] / np.sqrt(spectrum[real])
-    shares, directions = np.linalg.eigh(whitening.T @ between @ whitening)
-    chance, kept = (levels - 1) / (rows - 1), slice(None, -1 - min(most, levels - 1), -1)
-    signal = np.clip((shares[kept] - chance) / (1 - chance), 1e-6, 0.9999)
-    weights = (whitening @ directions[:, kept] * np.sqrt(rows * signal / (1 - signal))).T
+    total = gram[1:, 1:] - np.outer(gram[0, 1:], gram[0, 1:]) / rows
+    varied = varying(gram, _REPEATS)[1:]
+    # With few rows for each predictor, plain scores would mostly tell each donor's own level.
+    ridge = _RIDGE * (varied.sum() / rows) ** 2
+    factor = Cholesky.of(total + np.diag(ridge * total.diagonal()), varied, _REPEATS)
+    if not len(factor.active):
+        return np.empty((0, len(gram)))
+    means = factor.whitened(((sums[:, 1:] - sums[:, :1] * gram[0, 1:] / rows) / np.sqrt(sums[:, :1])).T)
+    directions, roots, _ = np.linalg.svd(means, full_matrices=False)
+    chance = min((levels - 1 + len(factor.active) / (1 + ridge)) / rows, 0.99)
+    signal = np.clip((roots[: min(most, levels - 1)] ** 2 - chance) / (1 - chance), 1e-6, 0.9999)
+    weights = factor.coefficients(directions[:, : len(signal)] * np.sqrt(rows * signal / (1 - signal))).T
     return np.column_stack([-weights @ gram[0, 1:] / rows, weights])
 
 

@@ -14,6 +14,8 @@ import numpy as np
 from micefleet.numerics.jit import kernel
 
 _NONE = np.empty(0)
+# Sums of odds below this fit in float32.
+_SAFE_LOGIT = 80
 
 
 class Curvature(NamedTuple):
@@ -156,12 +158,19 @@ class Multinomial(LevelFamily):
         return _softmax(np.concatenate([np.zeros_like(eta[:1]), eta]))[0]
 
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
-        chances, log_normaliser = _softmax(np.concatenate([np.zeros_like(eta[:1]), eta]))
-        chances, seen = chances[1:], self._indicators(y)[1:]
+        peak: np.ndarray | float = 0.0
+        if np.abs(eta).max(initial=0) < _SAFE_LOGIT:
+            chances = np.exp(eta)
+            normaliser = sum(chances, 1)
+        else:
+            chances = np.exp(eta - (peak := eta.max(axis=0, initial=0)))
+            normaliser = sum(chances, np.exp(-peak))
+        chances /= normaliser
+        seen = self._indicators(y)[1:]
 
         def curvature(weights: np.ndarray | None = None) -> Curvature:
             return Curvature(
-                total(eta * seen, weights) - total(log_normaliser, weights),
+                total(eta * seen, weights) - total(peak + np.log(normaliser), weights),
                 lambda s, t: chances[s] * ((s == t) - chances[t]),
             )
 
@@ -200,8 +209,11 @@ class ProportionalOdds(OrdinalFamily):
         return offsets + (extras + deviation - offsets)[centre]
 
     def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
-        cuts = np.concatenate([[-np.inf], extras, [np.inf]]).astype(eta.dtype)
-        return np.diff(logistic(cuts[:, None] - eta), axis=0)
+        below = np.ones((self.levels, eta.shape[1]), eta.dtype)
+        below[:-1] = logistic(extras.astype(eta.dtype)[:, None] - eta)
+        for level in range(self.levels - 1, 0, -1):
+            below[level] -= below[level - 1]
+        return below
 
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
         cuts = np.concatenate([[-np.inf], extras, [np.inf]])
@@ -245,7 +257,7 @@ class ProportionalOdds(OrdinalFamily):
 
 def _odds(eta: np.ndarray) -> np.ndarray:
     """In float32, which is several times faster, unless that would overflow."""
-    return np.exp(eta if np.abs(eta).max(initial=0) < 80 else eta.astype(np.float64).clip(-700, 700))
+    return np.exp(eta if np.abs(eta).max(initial=0) < _SAFE_LOGIT else eta.astype(np.float64).clip(-700, 700))
 
 
 @kernel

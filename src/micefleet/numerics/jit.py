@@ -107,6 +107,12 @@ def add_where_bits(_: Any, array: Any, offset: Any, addend: Any, total: Any) -> 
 
 
 @_operation
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The place of the lowest bit that is set in a uint64."""
+    return word(word), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(1))
+
+
+@_operation
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=4)

@@ -143,6 +143,18 @@ class Filtered:
             total += Matrix.whole(Packed.of(tile[:count]), matrix.slots).gram(precise=False)
         return total
 
+    @property
+    def _course(self) -> tuple[tuple, tuple]:
+        series = self.series
+        rows = series.begins, series.depth, series.loadings, self.lasting, self.states.levels
+        return rows, (self.links, self.values, self.weights)
+
+    def gradient(self, matrix: Matrix) -> np.ndarray:
+        """The last row of `cross_products`, several times faster."""
+        pulls = self.weights * self.surprises
+        _smooth(*self._course, pulls, np.zeros(len(self.states.levels)), np.zeros(len(pulls)))
+        return matrix.weighted_sums(pulls[None])[0]
+
     def draw(self, normals: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Each row's sum of states, from their posterior (Durbin and Koopman 2002).
 
@@ -157,13 +169,9 @@ class Filtered:
         shocks, effects = np.sqrt(states.covariance[-1, -1, 0] * (1 - self.lasting**2)), np.empty(len(every))
         if len(shocks):
             shocks *= normals(every)
-        _draw(
-            (series.begins, series.depth, series.loadings, self.lasting, states.levels),
-            (self.links, self.values, self.weights),
-            (np.ascontiguousarray(starts), shocks, normals(every)),
-            np.zeros(count),
-            effects,
-        )
+        pulls = normals(every)
+        _draw(*self._course, (np.ascontiguousarray(starts), shocks, pulls), np.zeros(count), effects)
+        _smooth(*self._course, pulls, np.zeros(count), effects)
         return effects
 
 
@@ -306,7 +314,7 @@ def _whiten(design: tuple, rows: tuple, found: tuple, means: np.ndarray, out: np
 
 @kernel
 def _draw(rows: tuple, found: tuple, random: tuple, states: np.ndarray, effects: np.ndarray) -> None:
-    """Make up states and residuals, and add to those states the smoothed gap between real and made-up."""
+    """Make up states and residuals, and turn `pulls` from normals into those of real less made-up ones."""
     begins, depth, loadings, lasting, levels = rows
     links, values, weights = found
     starts, shocks, pulls = random
@@ -329,9 +337,17 @@ def _draw(rows: tuple, found: tuple, random: tuple, states: np.ndarray, effects:
             pulls[i] = weights[i] * (values[i] - effect - noise)
             for k in range(count):
                 states[k] += links[i, k] * pulls[i]
-    # From here `states` holds the pull of later rows.
-    for k in range(count):
-        states[k] = 0.0
+
+
+@kernel
+def _smooth(rows: tuple, found: tuple, pulls: np.ndarray, states: np.ndarray, effects: np.ndarray) -> None:
+    """Take from each row's pull what later rows account for, and add what all pulls do to `effects`.
+
+    `states` are zeros, and gather the pull of later rows.
+    """
+    begins, _, loadings, lasting, levels = rows
+    links, _, weights = found
+    count = len(levels)
     for i in range(len(begins) - 1, -1, -1):
         pull = pulls[i] if weights[i] > 0 else 0.0
         for k in range(count):
@@ -340,3 +356,4 @@ def _draw(rows: tuple, found: tuple, random: tuple, states: np.ndarray, effects:
             states[k] += loadings[i, k] * pull
             effects[i] += links[i, k] * states[k]
             states[k] *= _stays(k, i, begins, lasting, levels)
+        pulls[i] = pull

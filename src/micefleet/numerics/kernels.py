@@ -20,6 +20,7 @@ from micefleet.numerics.jit import (
     load,
     load_bits,
     load_wide,
+    lowest_bit,
     multiply,
     multiply_add,
     plus,
@@ -66,21 +67,23 @@ def gram(
     flags: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
+    width: int,
     tiles: np.ndarray,
     total: np.ndarray,
 ) -> None:
-    """Set `total` to the sum of w x x'. No weights at all means 1 each.
+    """Add the sum of w x x' over the first `width` slots to the lower half of `total`, and mirror it all.
 
-    `total` is zeros, with its columns padded to a multiple of `WIDE`. `tiles` is flat zeros, with room for
-    two runs of `TILE_ROWS` such rows. Each run is summed in their precision, and the runs in float64.
+    No weights at all means 1 each. The columns of `total` are padded to a multiple of `WIDE`. `tiles` is flat
+    zeros, with room for two runs of `TILE_ROWS` such rows. Each run is summed in their precision, and the
+    runs in float64.
     """
-    (width, stride), height = total.shape, TILE_ROWS
+    stride, height = total.shape[1], TILE_ROWS
     # A tile is kept in strips of WIDE columns, so that the innermost loop reads two short runs.
     weighted = height * stride if len(weights) else 0
     zero = wide_zeros(tiles)
     # Eight sums at once hide the latency of each, and fill half the registers.
     together = 8 // registers(zero)
-    share = 1 + 2 * height * WIDE * together // (width * stride)
+    share = 1 + 2 * height * WIDE * together // (width * (width + (width & LANES)))
     for first in range(0, len(rows), height):
         count, ahead = min(height, len(rows) - first), first + height
         for j in range(0, width, LANES):
@@ -115,9 +118,46 @@ def gram(
                 for k in range(together):
                     corner = (i + k) * stride + j
                     store(total, corner, plus(load_wide(total, corner), like(total, sums[k])))
-    for i in range(width):
+    for i in range(len(total)):
         for j in range(i):
             total[j, i] = total[i, j]
+
+
+@kernel
+def flag_products(
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    work: tuple[np.ndarray, np.ndarray],
+    total: np.ndarray,
+) -> None:
+    """The flags' rows of `gram`, in float64, at a cost that follows the flags that are set.
+
+    `work` has room for a row's slots as uint64, and for its numbers.
+    """
+    (slots, cells), numbers, stride = work, x.shape[1], total.shape[1]
+    size = (len(total) - numbers) >> 3
+    for i in range(len(rows)):
+        prefetch_row(x, rows, i + WIDE)
+        row, count, weight = rows[i], 0, np.float64(weights[i]) if len(weights) else 1.0
+        for j in range(0, numbers, LANES):
+            strip = like(cells, load(x, row * numbers + j))
+            store(cells, j, multiply(strip, splat(weight, strip)))
+        for first in range(0, size, 8):
+            word = np.uint64(0)
+            for byte in range(min(8, size - first)):
+                word |= np.uint64(flags[np.uint64(row), np.uint64(first + byte)]) << np.uint64(8 * byte)
+            while word:
+                slots[np.uint64(count)] = np.uint64(numbers + 8 * first) + lowest_bit(word)
+                count, word = count + 1, word & (word - np.uint64(1))
+        for k in range(count):
+            slot = slots[np.uint64(k)]
+            for j in range(0, numbers, LANES):
+                at = np.intp(slot) * stride + j
+                store(total, at, plus(load(total, at), load(cells, j)))
+            for j in range(k + 1):
+                total[slot, slots[np.uint64(j)]] += weight
 
 
 @kernel

@@ -52,12 +52,21 @@ class Cholesky:
             )
         return solution
 
+    def whitened(self, moments: np.ndarray) -> np.ndarray:
+        """Columns of moments with the parameters' predictors, as those with orthonormal ones."""
+        return lapack.dtrtrs(self.lower, self.scale[:, None] * moments[self.active], lower=True)[0]
+
+    def coefficients(self, orthonormal: np.ndarray) -> np.ndarray:
+        """Columns of coefficients of those orthonormal predictors, as the parameters' own."""
+        own = np.zeros((self.size, orthonormal.shape[1]))
+        own[self.active] = (
+            self.scale[:, None] * lapack.dtrtrs(self.lower, orthonormal, lower=True, trans=1)[0]
+        )
+        return own
+
     def deviate(self, rng: np.random.Generator) -> np.ndarray:
         """A normal draw with mean zero and the inverse of the matrix as its covariance."""
-        deviation = np.zeros(self.size)
-        normals = rng.standard_normal(len(self.active))
-        deviation[self.active] = self.scale * lapack.dtrtrs(self.lower, normals, lower=True, trans=1)[0]
-        return deviation
+        return self.coefficients(rng.standard_normal((len(self.active), 1)))[:, 0]
 
     def inverse(self) -> np.ndarray:
         covariance = np.zeros((self.size, self.size))

@@ -138,6 +138,65 @@ def nearest(ranked: np.ndarray, scores: np.ndarray, count: int, uniforms: np.nda
     return out
 
 
+@kernel
+def _deal(
+    cells: np.ndarray, copies: np.ndarray, values: np.ndarray, ends: np.ndarray, out: np.ndarray
+) -> None:
+    """`ends` are zeros, two more than there are cells, and become where each cell's values begin."""
+    for i in range(len(cells)):
+        ends[np.uint64(cells[i] + 2)] += copies[i]
+    for cell in range(2, len(ends)):
+        ends[cell] += ends[cell - 1]
+    for i in range(len(cells)):
+        following = np.uint64(cells[i] + 1)
+        at = ends[following]
+        ends[following] = at + copies[i]
+        out[np.uint64(at)] = values[i]
+        for copy in range(1, copies[i]):
+            out[np.uint64(at + copy)] = values[i]
+
+
+def deal_donors(
+    cells: np.ndarray, copies: np.ndarray, values: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values in the order of their `count` cells, each with its copies, and where each cell begins."""
+    ends, dealt = np.zeros(count + 2, np.int32), np.empty(copies.sum(dtype=np.int32), values.dtype)
+    _deal(cells, copies, values, ends, dealt)
+    return dealt, ends[:-1]
+
+
+@kernel
+def _pick_in_cells(
+    starts: np.ndarray,
+    places: np.ndarray,
+    count: int,
+    uniforms: np.ndarray,
+    out: np.ndarray,
+    gaps: np.ndarray,
+) -> None:
+    last = len(starts) - 2
+    for i in range(len(places)):
+        cell = below = above = int(min(max(places[i], 0), last))
+        rank = int(uniforms[i] * count)
+        share, size = uniforms[i] * count - rank, starts[np.uint64(cell + 1)] - starts[np.uint64(cell)]
+        while size <= rank:
+            if above == last or (below and places[i] - below < above + 1 - places[i]):
+                cell = below = below - 1
+            else:
+                cell = above = above + 1
+            rank, size = rank - size, starts[cell + 1] - starts[cell]
+        out[i], gaps[i] = starts[np.uint64(cell)] + int(share * size), places[i] - (cell + 0.5)
+
+
+def nearest_in_cells(
+    starts: np.ndarray, places: np.ndarray, count: int, uniforms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `nearest`, with the donors of a cell as ties. Also the gaps, in cells as `places` are."""
+    out, gaps = np.empty(len(places), np.intp), np.empty_like(places)
+    _pick_in_cells(starts, places, min(count, int(starts[-1])), uniforms, out, gaps)
+    return out, gaps
+
+
 def snap(values: np.ndarray, support: np.ndarray) -> np.ndarray:
     """The nearest member of the sorted `support`."""
     above = np.searchsorted(support, values).clip(0, len(support) - 1)

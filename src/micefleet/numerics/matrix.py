@@ -11,6 +11,9 @@ from micefleet.numerics import kernels
 from micefleet.numerics.jit import LANES, WIDE
 
 _LINE_BYTES = 64
+# In cycles for each cell.
+_COPY_COST = 4
+_FEWEST_SPARSE = 24
 _NO_WEIGHTS = np.empty(0)
 _NO_FLAGS = np.empty((0, 0), np.uint8)
 UNTRACKED = np.empty((0, 0))
@@ -33,6 +36,11 @@ def submatrix(square: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 def is_narrow(slots: int, width: int) -> bool:
     """Whether so few columns are worth copying out for their cross-products."""
     return 2 * padded(slots) <= width > 48
+
+
+def _dense_cost(width: int, precise: bool) -> float:
+    """Of `kernels.gram`, in cycles for each row."""
+    return (width**2 / 20 + width / 2) * (1.7 if precise else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +101,9 @@ class Matrix:
     def __getitem__(self, chosen: slice | np.ndarray) -> Matrix:
         return Matrix(self.x, self.rows[chosen], self.slots)
 
-    def tiles(self) -> Iterator[slice]:
-        """Runs of rows that stay in cache from one product to the next."""
-        height = min(max(4096, (1 << 21) // self.x.row_bytes), 32768)
+    def tiles(self, work_bytes: int = 0) -> Iterator[slice]:
+        """Runs of rows that stay in cache from one product to the next, with `work_bytes` for each."""
+        height = min(max(4096, (1 << 21) // (self.x.row_bytes + work_bytes)), 32768)
         return (slice(first, first + height) for first in range(0, max(len(self), 1), height))
 
     def dense(self, width: int | None = None) -> np.ndarray:
@@ -114,14 +122,40 @@ class Matrix:
     def gram(self, weights: np.ndarray | None = None, *, precise: bool = True) -> np.ndarray:
         """X' W X. If not `precise` it is twice as fast on a float32 design, and good to about 7 digits."""
         x, width = self.x, padded(int(self.slots.max()) + 1)
-        if is_narrow(len(self.slots), width):
+        numbers = min(x.numbers.shape[1], width)
+        dense, sparse = _dense_cost(width, precise), _dense_cost(numbers, precise) + self._flags_cost(width)
+        if _COPY_COST * len(self.slots) + _dense_cost(padded(len(self.slots)), precise) < min(dense, sparse):
             return self._copied().gram(weights, precise=precise)
         total = aligned((width, padded(width, WIDE)), np.float64)
         tiles = aligned((2 * kernels.TILE_ROWS * total.shape[1],), np.float64 if precise else self._dtype)
-        weights = self._cast(_NO_WEIGHTS if weights is None else weights)
-        kernels.gram(x.numbers, x.flags, self.rows, weights, tiles, total)
+        cells = x.numbers, x.flags, self.rows, self._cast(_NO_WEIGHTS if weights is None else weights)
+        if sparse < dense:
+            kernels.flag_products(*cells, (np.empty(width, np.uint64), np.empty(numbers)), total)
+        kernels.gram(*cells, numbers if sparse < dense else width, tiles, total)
         every = len(self.slots) == width and self.slots.tobytes() == np.arange(width).tobytes()
         return total[:, :width] if every else submatrix(total, self.slots)
+
+    def grams(self, weights: np.ndarray) -> np.ndarray:
+        """X' W X for each row of `weights`, in the design's precision. For many, faster than `gram`."""
+        x, weights = self.dense(), self._cast(weights)
+        total = np.empty((len(weights), x.shape[1], x.shape[1]), x.dtype)
+        for place, slot in enumerate(self.slots):
+            if slot < self.x.numbers.shape[1]:
+                products = weights @ (x[:, : place + 1] * x[:, place, None])
+            else:
+                rows = np.flatnonzero(x[:, place])
+                products = weights.take(rows, axis=1) @ x[rows, : place + 1]
+            total[:, place, : place + 1] = total[:, : place + 1, place] = products
+        return total
+
+    def _flags_cost(self, width: int) -> float:
+        """Of `kernels.flag_products`, as `_dense_cost`."""
+        numbers = self.x.numbers.shape[1]
+        if width - numbers < _FEWEST_SPARSE or len(self) < kernels.TILE_ROWS:
+            return np.inf
+        some = self.x.flags[self.rows[:: len(self) // 16], : (width - numbers) // 8]
+        count = int(np.bitwise_count(some).sum()) / len(some)
+        return 80 + count * (12 + numbers / 2) + count**2
 
     def scores(self, coefficients: np.ndarray) -> np.ndarray:
         """X b for each row b of `coefficients`: shape (len(coefficients), rows)."""

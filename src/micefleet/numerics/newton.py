@@ -16,6 +16,7 @@ _MOST_PASSES = 80
 # Parameters are in log odds or log means for a unit of spread. Past this, a Hessian is out of date.
 _HESSIAN_REACH = 0.25
 _LONGEST_STEP = 5.0
+_MANY_PAIRS = 10
 
 
 class Sums(NamedTuple):
@@ -30,12 +31,9 @@ def likelihood_sums(
     family: Family, matrix: Matrix, y: np.ndarray, parameters: np.ndarray, curvature: bool
 ) -> Sums:
     """The first column of `matrix` is the intercept. `hessian` is of the negative log likelihood."""
+    tiles = matrix.tiles(2 * family.scores**2 * curvature)
     return reduce(
-        add,
-        (
-            tile_sums(family, matrix[tile].compact(), y[tile], parameters, curvature)
-            for tile in matrix.tiles()
-        ),
+        add, (tile_sums(family, matrix[tile].compact(), y[tile], parameters, curvature) for tile in tiles)
     )
 
 
@@ -62,12 +60,16 @@ def tile_sums(
         return Sums(gradient, None, None)
     second = first.curvature() if weights is None else first.curvature(weights)
     width, cut, hessian = coefficients.shape[1], coefficients.size, np.zeros((len(gradient), len(gradient)))
-    for s in range(family.scores):
-        for t in range(s + 1):
-            one, other = slice(s * width, (s + 1) * width), slice(t * width, (t + 1) * width)
-            hessian[one, other] = hessian[other, one] = matrix.gram(
-                weighted(second.weights(s, t)), precise=False
-            )
+    pairs = [(s, t) for s in range(family.scores) for t in range(s)]
+    blocks = {}
+    if len(pairs) >= _MANY_PAIRS:
+        by_pair = np.array([weighted(second.weights(*pair)) for pair in pairs])
+        blocks = dict(zip(pairs, matrix.grams(by_pair), strict=True))
+    for s, t in (*pairs, *((s, s) for s in range(family.scores))):
+        one, other = slice(s * width, (s + 1) * width), slice(t * width, (t + 1) * width)
+        hessian[one, other] = hessian[other, one] = (
+            blocks[s, t] if blocks and s != t else matrix.gram(weighted(second.weights(s, t)), precise=False)
+        )
     hessian[cut:, cut:] = second.extras
     if second.mixed is not None:
         hessian[cut:, :cut] = matrix.weighted_sums(weighted(second.mixed))

@@ -68,6 +68,12 @@ class Variances:
         nudges[-1] = _NUDGE if self.rates else nudges[-1]
         return nudges
 
+    def distance(self, one: np.ndarray, other: np.ndarray) -> float:
+        """The greatest change in a parameter, as a share of it. One next to zero is measured by the noise."""
+        sizes = np.abs(one) + 0.1 * one[0]
+        sizes[-1] = 1.0 if self.rates else sizes[-1]
+        return float(np.abs((other - one) / sizes).max())
+
     def states(self, parameters: np.ndarray) -> States:
         lanes = parameters[:, None] + np.eye(len(parameters), LANES, 1) * self.nudges(parameters)[:, None]
         levels, rate = list(range(len(self.inflation))), np.zeros(LANES)

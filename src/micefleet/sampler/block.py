@@ -15,7 +15,7 @@ from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.sampler.group_sums import KEPT_SUMS_ROWS, GroupSums
-from micefleet.sampler.groups import Groups, Past
+from micefleet.sampler.groups import Groups, Past, key_of
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Column
 
@@ -215,6 +215,7 @@ class Block:
         self.plan, self.observed, self.space = plan, observed, space
         self.past: Past | None = None
         self._sums: GroupSums | None = None
+        self._crossed: np.ndarray | None = None
         #: The current value in each gap.
         self.imputed = {name: keep(space, np.full(len(rows), np.nan)) for name, rows in observed.gaps.items()}
         rows, design = len(observed.identities), plan.design
@@ -247,6 +248,15 @@ class Block:
         if self._sums is None:
             self._sums = GroupSums(self.x, self.groups.inner, len(self.groups.starts[-1]) - 1)
         return self._sums
+
+    def crossed_codes(self, keys: np.ndarray) -> np.ndarray:
+        """Each row's place among the plan's sorted `keys` of the crossed factor, or else past the last."""
+        if self._crossed is None:
+            assert self.plan.grouping and self.plan.grouping.crossed
+            own = self.observed.values[key_of(self.plan.grouping.crossed)]
+            codes = keys.searchsorted(own).clip(max=len(keys) - 1)
+            self._crossed = keep(self.space, np.where(keys[codes] == own, codes, len(keys)).astype(np.int32))
+        return self._crossed
 
     @property
     def fits_on_all(self) -> bool:

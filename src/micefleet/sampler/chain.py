@@ -15,7 +15,7 @@ from micefleet.methods.analysis import draw_analysis
 from micefleet.methods.base import count_levels
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
-from micefleet.sampler.effects import EffectsQuery, draw_mixed_model
+from micefleet.sampler.effects import EffectsQuery, draw_mixed_model, most_passes
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import (
@@ -115,11 +115,11 @@ class Chain:
         rng, outcome = generator(*identity, "parameters"), None
         if step.compatible and sweep and self.plan.outcome:
             training = self._training(self.plan.outcome, "analysis", rng, sweep, repeat)
-            effects = self._draw_effects(self.plan.outcome, "analysis", training)
+            effects = self._draw_effects(self.plan.outcome, "analysis", training, sweep, repeat)
             if outcome := draw_analysis(training):
                 outcome.effects = effects
         training = self._training(step, f"column {step.name}", rng, sweep, repeat)
-        effects = self._draw_effects(step, f"column {step.name}", training)
+        effects = self._draw_effects(step, f"column {step.name}", training, sweep, repeat)
         draw = method_for(step.target).fit(training)
         draw.effects = effects
         gating = any(self.plan.rules[name].gate or self.plan.rules[name].limits for name in step.guards)
@@ -129,7 +129,9 @@ class Chain:
         fill = Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
         return with_enough_donors(fill, self.plan, self.ask)
 
-    def _draw_effects(self, step: Step, owner: str, training: _Training) -> list[Record]:
+    def _draw_effects(
+        self, step: Step, owner: str, training: _Training, sweep: int, repeat: int
+    ) -> list[Record]:
         """Put a step's group effects in the design, and return the models that they came from."""
         models, rng = [], training.rng
 
@@ -138,7 +140,11 @@ class Chain:
 
         for effect in step.effects:
             memory = self._memories.setdefault(f"effect {effect.slot} of {owner}", {})
-            model = draw_mixed_model(self.ask, cross_products, effect, step, training.completed, memory, rng)
+            alone = self.plan.exact_in_one_sweep or not (memory or training.starting)
+            passes = most_passes(sweep, repeat, alone)
+            model = draw_mixed_model(
+                self.ask, cross_products, effect, step, training.completed, passes, memory, rng
+            )
             change = self.ask(EffectsQuery(model, int(rng.integers(2**63))))
             if self._cross is not None and self._peak is not None:
                 change[0, effect.slot] *= 2

@@ -20,6 +20,8 @@ from micefleet.sampler.mixed import GroupTotals, MixedModel, MixedRows, Sums, wi
 from micefleet.sampler.plan import Step
 
 _MOST_PASSES = 25
+# In the start and the first sweeps. After these an update takes one step on from the last one's fit.
+_EARLY_PASSES = (6, 4, 2)
 # A step of so many standard errors, as a root mean square, lands within a small part of one.
 _SETTLED = 2.0
 # From afar, short steps may only be creeping along a bent ridge.
@@ -29,6 +31,8 @@ _PRIOR_SD, _LATENT_PRIOR_SD = 10.0, 1.5
 # Where the predictors all but decide a level, cuts and slopes would drive each other apart without end.
 _MOST_STRETCH = 5.0
 _LONGEST_STEP = 2.0
+# With so many rows, imputed predictors hardly change the curvature. It serves until the model moves so far.
+_ROWS_PER_KEPT_SLOT, _CURVATURE_REACH = 100, 0.1
 
 
 def _write(block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, track: bool) -> np.ndarray:
@@ -40,9 +44,12 @@ def _write(block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, track
 @dataclass(frozen=True)
 class ScoringQuery:
     model: MixedModel
+    curvature: bool
 
     def answer(self, block: Block) -> Sums:
-        return (GroupTotals if self.model.effect.own else MixedRows)(self.model, block, fitting=True).sums()
+        if self.model.effect.own:
+            return GroupTotals(self.model, block, fitting=True).sums()
+        return MixedRows(self.model, block, fitting=True).sums(self.curvature)
 
 
 @dataclass(frozen=True)
@@ -74,12 +81,20 @@ def write_effects(block: Block, model: MixedModel, key: int, prior: Known | None
     _write(block, slot, rows, effects, track=False)
 
 
+def most_passes(sweep: int, repeat: int, alone: bool) -> int:
+    """A fit that is not `alone` goes on in later updates, so none waits for one that never settles."""
+    if alone:
+        return _MOST_PASSES
+    return _EARLY_PASSES[sweep] if sweep < len(_EARLY_PASSES) and not repeat else 1
+
+
 def draw_mixed_model(
     ask: Callable[[ScoringQuery], Sums],
     cross_products: Callable[[np.ndarray], np.ndarray],
     effect: Effect,
     step: Step,
     completed: bool,
+    passes: int,
     memory: Record,
     rng: np.random.Generator,
 ) -> MixedModel:
@@ -102,12 +117,16 @@ def draw_mixed_model(
     precisions = np.where(slots == 0, 1e-2, 1) / (_LATENT_PRIOR_SD if latent else _PRIOR_SD) ** 2
     plain = cross_products(np.append(slots, effect.own)) if effect.own else None
     settled = _SETTLED if memory else _FIRST_SETTLED
-    for _ in range(_MOST_PASSES):
-        found = ask(ScoringQuery(model))
+    for _ in range(passes):
+        factor = _kept_factor(memory.get("curvature"), model)
+        found = ask(ScoringQuery(model, factor is None))
         cross, sums, (rows, *moments), by_crossed = (
             found if plain is None else with_spread_within(found, model, plain)
         )
-        factor = Cholesky.of(cross[:-1, :-1] + np.diag(precisions), dependent=1e-6)
+        if factor is None:
+            factor = Cholesky.of(cross[:-1, :-1] + np.diag(precisions), dependent=1e-6)
+            if plain is None and rows >= _ROWS_PER_KEPT_SLOT * len(slots):
+                memory["curvature"] = model.to_record() | {"factor": vars(factor)}
         slopes = cross[-1, :-1] - precisions * model.coefficients
         moved = factor.solve(slopes)
         if latent:
@@ -130,8 +149,19 @@ def draw_mixed_model(
         if near and change @ information @ change < settled**2 * len(change):
             break
     memory.update(model.to_record(), total=total)
+    assert factor
     drawn = variances.drawn(model.parameters, information, total, latent, rng)
     return replace(model, coefficients=model.coefficients + factor.deviate(rng), parameters=drawn)
+
+
+def _kept_factor(kept: Record | None, model: MixedModel) -> Cholesky | None:
+    """The coefficients' curvature from an earlier pass, if the model has hardly moved since."""
+    if not (kept and np.array_equal(kept["slots"], model.slots)):
+        return None
+    moves = model.effect.variances.distance(kept["parameters"], model.parameters)
+    if model.effect.outcome.cuts:
+        moves = max(moves, np.abs(model.coefficients - kept["coefficients"]).max() / 4)
+    return Cholesky(**kept["factor"]) if moves < _CURVATURE_REACH else None
 
 
 def _crossed_effects(last: np.ndarray, sums: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -14,7 +14,6 @@ from micefleet.numerics.kalman import Filtered, Known, Series, States
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.sampler.block import NO_ROWS, Block
-from micefleet.sampler.groups import key_of
 from micefleet.sampler.latents import Effect
 
 _FARTHEST = 20.0
@@ -22,7 +21,7 @@ _GIBBS_STEPS = 2
 
 
 class Sums(NamedTuple):
-    #: Of the predictors and the residual, weighted by the model's covariance.
+    #: Of the predictors and the residual, weighted by the model's covariance; or its last row alone.
     cross: np.ndarray
     #: What `Filtered.information` gives.
     information: np.ndarray
@@ -66,12 +65,8 @@ class MixedRows:
 
     @cached_property
     def crossed_codes(self) -> np.ndarray:
-        """Past the last for a row whose group the plan does not know."""
-        grouping, keys = self.block.plan.grouping, self.model.effect.crossed
-        assert grouping and grouping.crossed and keys is not None
-        own = self.block.observed.values[key_of(grouping.crossed)].take(self.matrix.rows)
-        codes = keys.searchsorted(own).clip(max=len(keys) - 1)
-        return np.where(keys[codes] == own, codes, len(keys))
+        assert self.model.effect.crossed is not None
+        return self.block.crossed_codes(self.model.effect.crossed).take(self.matrix.rows)
 
     @property
     def offsets(self) -> np.ndarray | float:
@@ -97,9 +92,10 @@ class MixedRows:
         )
         return Filtered(series, states, prior, scoring=scoring)
 
-    def sums(self) -> Sums:
+    def sums(self, curvature: bool) -> Sums:
         effect, filtered, by_crossed = self.model.effect, self.filtered(scoring=True), None
-        cross = filtered.cross_products(replace(self.matrix, slots=np.append(self.model.slots, effect.slot)))
+        matrix = replace(self.matrix, slots=np.append(self.model.slots, effect.slot))
+        cross = filtered.cross_products(matrix) if curvature else filtered.gradient(matrix)[None]
         seen = filtered.weights > 0
         means = self.means[seen] if effect.outcome.cuts else np.empty(0)
         if effect.crossed is not None:

@@ -267,7 +267,7 @@ class Plan:
             changing[self.design.slots(step.written)[1:]] = True
         return changing
 
-    @property
+    @cached_property
     def exact_in_one_sweep(self) -> bool:
         """Whether no model reads an imputed cell, so that more sweeps could add nothing."""
         return not any(

@@ -13,7 +13,8 @@ import numpy as np
 from micefleet.methods import Draw
 from micefleet.sampler.plan import Plan, Step
 
-_BLIND_ROUNDS = 8
+# A round leaves about the share of gaps of the error before it. Rounds go on until this much is left.
+_SETTLED, _MOST_ROUNDS = 0.003, 8
 
 
 def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[Step], int]]:
@@ -36,7 +37,9 @@ def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[S
     names = {step.name for step in followers}
     others = [step for step in plan.steps.values() if step.name not in names]
     if followers and len(others) > 1:
-        yield [_blind(plan, step, followers) for step in others], _BLIND_ROUNDS
+        gaps = max(step.target.margin.missing for step in others) / plan.schema.rows
+        rounds = next((count for count in range(2, _MOST_ROUNDS) if gaps**count < _SETTLED), _MOST_ROUNDS)
+        yield [_blind(plan, step, followers) for step in others], rounds
         yield [_blind(plan, step, followers[place:]) for place, step in enumerate(followers)], 1
 
 

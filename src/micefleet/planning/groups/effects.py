@@ -234,7 +234,7 @@ class _Study:
         if (
             not method_named(step.target.method).uses_predictors
             or level == 0
-            or step.name in self.grouping.keyed
+            or (step.move.columns[0] if step.move else step.name) in self.grouping.keyed
         ):
             return []
         cases, y = self.block.cases(step.name, step.slots), np.full(len(self.block.x), np.nan)

@@ -15,8 +15,8 @@ from micefleet.sampler.latents import Latent, Number
 
 # A number with so few values is an ordered category: for a linear model, and for any other.
 _FEW_VALUES, _FEW_COUNTS = 10, 64
-# The commonest levels of a nominal column that have an effect of their own.
-MOST_EFFECTS = 6
+# The commonest levels of a nominal column that have an effect of their own, unless they are rarer than this.
+_MOST_EFFECTS, _LEAST_SHARE = 6, 0.04
 
 
 def outcomes(target: Target, observed: np.ndarray) -> list[Number | Latent]:
@@ -26,10 +26,8 @@ def outcomes(target: Target, observed: np.ndarray) -> list[Number | Latent]:
         return []
     shares = dict(zip(values.tolist(), counts / counts.sum(), strict=True))
     if target.column.kind == "nominal" and len(values) > 2:
-        return [
-            _flag(value, shares)
-            for value in np.sort(values[np.argsort(-counts, kind="stable")[:MOST_EFFECTS]])
-        ]
+        commonest = np.sort(values[np.argsort(-counts, kind="stable")[:_MOST_EFFECTS]])
+        return [_flag(value, shares) for value in commonest if shares[value] >= _LEAST_SHARE]
     method, response = method_named(target.method), response_of(target)
     if len(values) <= (_FEW_VALUES if method.linear else _FEW_COUNTS):
         cuts = tuple(map(NormalDist().inv_cdf, counts.cumsum()[:-1] / counts.sum()))
