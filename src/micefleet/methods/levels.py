@@ -17,8 +17,8 @@ from micefleet.schema import Column
 #: Past this many parameters a multinomial model costs too much.
 MOST_PARAMETERS = 2_000
 MOST_LEVELS = 64
-# A multinomial model this small is the default however few rows there are. A larger one with too few
-# for each parameter is all but separated: it takes many steps to fit, and then predicts no better than donors.
+# A multinomial model this small is the default however few rows there are. A larger one with few for each
+# parameter is all but separated: it takes many steps to fit, and then predicts no better than donors do.
 _CHEAP_PARAMETERS, _ROWS_PER_PARAMETER = 300, 100
 _NUDGE = 0.01
 # In standard errors of a count.

@@ -45,9 +45,14 @@ def discriminants(gram: np.ndarray, sums: np.ndarray, most: int) -> np.ndarray:
     if not len(factor.active):
         return np.empty((0, len(gram)))
     means = factor.whitened(((sums[:, 1:] - sums[:, :1] * gram[0, 1:] / rows) / np.sqrt(sums[:, :1])).T)
-    directions, roots, _ = np.linalg.svd(means, full_matrices=False)
+    # With many levels, the same directions come faster from the cross-products.
+    many = levels > len(means)
+    directions, shares, _ = np.linalg.svd(
+        means @ means.T if many else means, full_matrices=False, hermitian=many
+    )
+    shares = shares[: min(most, levels - 1)] ** (1 if many else 2)
     chance = min((levels - 1 + len(factor.active) / (1 + ridge)) / rows, 0.99)
-    signal = np.clip((roots[: min(most, levels - 1)] ** 2 - chance) / (1 - chance), 1e-6, 0.9999)
+    signal = np.clip((shares - chance) / (1 - chance), 1e-6, 0.9999)
     weights = factor.coefficients(directions[:, : len(signal)] * np.sqrt(rows * signal / (1 - signal))).T
     return np.column_stack([-weights @ gram[0, 1:] / rows, weights])
 

@@ -161,7 +161,7 @@ class Multinomial(LevelFamily):
         peak: np.ndarray | float = 0.0
         if np.abs(eta).max(initial=0) < _SAFE_LOGIT:
             chances = np.exp(eta)
-            normaliser = sum(chances, 1)
+            normaliser = sum(chances[1:], 1 + chances[0])
         else:
             chances = np.exp(eta - (peak := eta.max(axis=0, initial=0)))
             normaliser = sum(chances, np.exp(-peak))

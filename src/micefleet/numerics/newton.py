@@ -169,7 +169,7 @@ def maximise(
         parameters, last_size = parameters + step, size
 
         near = np.abs(parameters - known.anchor).max() < _HESSIAN_REACH
-        left_behind = reach if fresh else max(reach, 2 * contraction)
+        left_behind = reach if fresh else max(reach, 1.2 * contraction)
         if near and size * min(left_behind, 1) < tolerance:
             return Optimum(parameters, known.factor, known.anchor, known.loglik, contraction, passes)
         if not (near and reuse_hessian):

@@ -69,10 +69,8 @@ class Variances:
         return nudges
 
     def distance(self, one: np.ndarray, other: np.ndarray) -> float:
-        """The greatest change in a parameter, as a share of it. One next to zero is measured by the noise."""
-        sizes = np.abs(one) + 0.1 * one[0]
-        sizes[-1] = 1.0 if self.rates else sizes[-1]
-        return float(np.abs((other - one) / sizes).max())
+        """The greatest change in a variance, as a share of it. One next to zero is measured by the noise."""
+        return float((np.abs(other - one) / (np.abs(one) + 0.1 * one[0]))[self._are_variances].max())
 
     def states(self, parameters: np.ndarray) -> States:
         lanes = parameters[:, None] + np.eye(len(parameters), LANES, 1) * self.nudges(parameters)[:, None]

@@ -8,6 +8,7 @@ import numpy as np
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
 from micefleet.planning.encoder import expected_design
+from micefleet.sampler.gap_products import kept_bytes
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
@@ -71,6 +72,7 @@ def estimate(
         * (8 + sum(size if column.categorical else 8 for column, size in zip(columns, sizes, strict=True)))
         + 4 * gaps
     )
+    observed += blocks * kept_bytes(plan) if plan else 0
     if grouping := plan and plan.grouping:
         # The keys, and the arrays of `Groups`.
         observed += rows * (8 * len(grouping.keyed) + 8 + 4 * len(grouping.ids) + 8 * bool(grouping.time))

@@ -14,6 +14,7 @@ from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
+from micefleet.sampler.gap_products import GapProducts
 from micefleet.sampler.group_sums import KEPT_SUMS_ROWS, GroupSums
 from micefleet.sampler.groups import Groups, Past, key_of
 from micefleet.sampler.plan import Plan
@@ -72,6 +73,7 @@ class Observed:
     #: Whether a row's random numbers follow its identity. Its place in the block is faster to find.
     portable: bool = False
     groups: Groups | None = None
+    gap_products: GapProducts | None = None
 
     def noise(self, key: int, rows: np.ndarray) -> Noise:
         if self.portable:
@@ -92,6 +94,7 @@ class Observed:
             for name in plan.incomplete
         }
         observed = cls(number, identities, values, gaps, None, space)
+        observed.gap_products = GapProducts.of(plan, len(identities), gaps, space.zeros)
         if plan.grouping:
             observed.groups = Groups.of(plan.grouping, identities, values, partial(keep, space))
         if plan.fit_where or plan.fences:
@@ -312,11 +315,13 @@ class Block:
             rows = rows[self.groups.leaders(rows, level).take(rows) == rows]
         return Cases(Matrix(self.x, rows, slots), column, limits)
 
-    def gap_cases(self, name: str, slots: np.ndarray) -> Cases:
-        """The rows that `cases` leaves out only because `name` is missing there."""
+    def gap_products(self, name: str, slots: np.ndarray, precise: bool) -> np.ndarray:
+        """The cross-products of the rows that `cases` leaves out only because `name` is missing there."""
         rows, fittable = self.observed.gaps.get(name, NO_ROWS), self.observed.fittable
-        rows = rows if fittable is None else rows[fittable[rows]]
-        return Cases(Matrix(self.x, rows, slots), NO_ROWS)
+        gaps = Matrix(self.x, rows if fittable is None else rows[fittable[rows]], slots)
+        if self.observed.gap_products and len(rows) and len(slots) == self.x.width and not precise:
+            return self.observed.gap_products.over(name, gaps)
+        return gaps.gram(precise=precise)
 
     def write(self, fields: Iterable[int], current: Current, *, track: bool) -> list[np.ndarray]:
         """Rewrite design fields in the rows of `current`, and return what `write_slots` gives for each."""

@@ -22,6 +22,7 @@ from micefleet.sampler.shard import (
     EntriesQuery,
     Fill,
     Filled,
+    GapsQuery,
     Query,
     Question,
     RevealedQuery,
@@ -203,7 +204,7 @@ class Chain:
             if self._cross is None:
                 self._cross = self.ask(Query(None, np.arange(width), _precise_gram))
                 self._peak = self._cross.diagonal().copy()
-            gaps = self.ask(None if completed else Query(name, asked, gram, gaps=True))
+            gaps = self.ask(None if completed else GapsQuery(name, asked, precise))
             assert self._cross is not None and self._peak is not None
             whole = self._cross if len(asked) == width else self._cross[np.ix_(asked, asked)]
             cross = submatrix(whole if gaps is None else whole - gaps, chosen)

@@ -31,8 +31,9 @@ _PRIOR_SD, _LATENT_PRIOR_SD = 10.0, 1.5
 # Where the predictors all but decide a level, cuts and slopes would drive each other apart without end.
 _MOST_STRETCH = 5.0
 _LONGEST_STEP = 2.0
-# With so many rows, imputed predictors hardly change the curvature. It serves until the model moves so far.
-_ROWS_PER_KEPT_SLOT, _CURVATURE_REACH = 100, 0.1
+# With so many rows, imputed predictors hardly change the curvature. It then serves so many more passes,
+# unless a variance changes by this share.
+_ROWS_PER_KEPT_SLOT, _CURVATURE_USES, _CURVATURE_REACH = 50, 5, 0.25
 
 
 def _write(block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, track: bool) -> np.ndarray:
@@ -126,7 +127,14 @@ def draw_mixed_model(
         if factor is None:
             factor = Cholesky.of(cross[:-1, :-1] + np.diag(precisions), dependent=1e-6)
             if plain is None and rows >= _ROWS_PER_KEPT_SLOT * len(slots):
-                memory["curvature"] = model.to_record() | {"factor": vars(factor)}
+                # A latent's curvature also follows its coefficients, so a first fit keeps none.
+                uses = _CURVATURE_USES * (not latent or "total" in memory)
+                memory["curvature"] = {
+                    "slots": slots,
+                    "parameters": model.parameters,
+                    "uses": uses,
+                    "factor": vars(factor),
+                }
         slopes = cross[-1, :-1] - precisions * model.coefficients
         moved = factor.solve(slopes)
         if latent:
@@ -155,13 +163,12 @@ def draw_mixed_model(
 
 
 def _kept_factor(kept: Record | None, model: MixedModel) -> Cholesky | None:
-    """The coefficients' curvature from an earlier pass, if the model has hardly moved since."""
-    if not (kept and np.array_equal(kept["slots"], model.slots)):
+    """The coefficients' curvature from a recent pass, if the model has hardly moved since."""
+    if not (kept and kept["uses"] and np.array_equal(kept["slots"], model.slots)):
         return None
-    moves = model.effect.variances.distance(kept["parameters"], model.parameters)
-    if model.effect.outcome.cuts:
-        moves = max(moves, np.abs(model.coefficients - kept["coefficients"]).max() / 4)
-    return Cholesky(**kept["factor"]) if moves < _CURVATURE_REACH else None
+    kept["uses"] -= 1
+    moved = model.effect.variances.distance(kept["parameters"], model.parameters)
+    return Cholesky(**kept["factor"]) if moved < _CURVATURE_REACH else None
 
 
 def _crossed_effects(last: np.ndarray, sums: np.ndarray, rng: np.random.Generator) -> np.ndarray:

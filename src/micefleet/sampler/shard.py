@@ -46,8 +46,6 @@ class Query:
     summarise: Callable[[Cases], Any]
     #: Learn from imputed cells too.
     completed: bool = False
-    #: Sum over the column's gaps instead.
-    gaps: bool = False
     share: float = 1.0
 
     def answer(self, block: Block) -> Any:
@@ -55,14 +53,24 @@ class Query:
         wanted = self.share * block.plan.blocks
         if block.observed.number >= wanted:
             return None
-        if self.gaps and self.name is not None:
-            return self.summarise(block.gap_cases(self.name, self.slots))
         cases = block.cases(self.name, self.slots, completed=self.completed)
         if (part := wanted - block.observed.number) < 1:
             cases = cases.subset(
                 np.arange(0, len(cases.matrix), 1 / part).astype(np.intp).clip(max=len(cases.matrix) - 1)
             )
         return self.summarise(cases)
+
+
+@dataclass(frozen=True)
+class GapsQuery:
+    """A request for `Block.gap_products`."""
+
+    name: str
+    slots: np.ndarray
+    precise: bool
+
+    def answer(self, block: Block) -> np.ndarray:
+        return block.gap_products(self.name, self.slots, self.precise)
 
 
 @dataclass(frozen=True)

@@ -265,9 +265,10 @@ class _Study:
                 for number, known in self._own.items()
                 if len(span := design.spans[number]) == 1 and span.start in places
             }
-            slope = self._declared_slope(step) or residuals.slope(
-                dict(list(tried.items())[:_MOST_SLOPES]), levels
-            )
+            # A flag for one level of several is a rough model, whose misfit would pass for slopes.
+            flag = isinstance(outcome, Latent) and not outcome.ordered
+            tried = dict(list(tried.items())[: 0 if flag else _MOST_SLOPES])
+            slope = self._declared_slope(step) or residuals.slope(tried, levels)
             correlation = residuals.correlation() if self.grouping.time else None
         if not (levels or correlation):
             return None
