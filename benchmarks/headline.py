@@ -20,21 +20,30 @@ WARM_UP_ROWS = 100_000
 @dataclass(frozen=True)
 class Race:
     shape: str
-    method: str
+    method: str | None
     rows: int
     peer: str
     peer_rows: int
     r_rows: int
-    at_least: int
+    at_least: int | None = None
 
 
 RACES = {
-    "norm": Race("continuous", "norm", 1_000_000, "scikit-learn", 1_000_000, 100_000, 40),
-    "pmm": Race("continuous", "pmm", 1_000_000, "statsmodels", 1_000_000, 100_000, 60),
-    "mixed": Race("mixed", "pmm", 1_000_000, "miceforest", 100_000, 20_000, 150),
-    "ordinal": Race("ordinal", "pmm", 1_000_000, "miceforest", 100_000, 10_000, 120),
-    "wide": Race("wide", "norm", 100_000, "scikit-learn", 100_000, 3_000, 200),
+    "norm": Race("continuous", "norm", 1_000_000, "scikit-learn", 1_000_000, 100_000, 50),
+    "pmm": Race("continuous", "pmm", 1_000_000, "statsmodels", 1_000_000, 100_000, 75),
+    "mixed": Race("mixed", "pmm", 1_000_000, "miceforest", 100_000, 20_000, 350),
+    "ordinal": Race("ordinal", "pmm", 1_000_000, "miceforest", 100_000, 10_000, 450),
+    "wide": Race("wide", "norm", 100_000, "scikit-learn", 100_000, 3_000, 300),
 }
+#: Default runs on tables in which discovery has something to find.
+LIFELIKE = {
+    name: Race(name, None, 1_000_000, "miceforest", 100_000, 20_000) for name in ("curved", "grouped")
+}
+
+
+def serial_share(usage):
+    """The time for which all cores but one stood idle, as a share of the work, if no others ever did."""
+    return max(CORES * usage.seconds / usage.cpu_seconds - 1, 0) / max(CORES - 1, 1)
 
 
 def compile_seconds(race, flags, options):
@@ -47,17 +56,22 @@ def compile_seconds(race, flags, options):
 
 def contest(race, options):
     rows = round(race.rows * options.scale)
-    table = tables.prepared(race.shape, rows, options.generator, scored=True)
+    table = tables.prepared(race.shape, rows, options.generator if race.method else None, scored=True)
     truth = tables.truth_of(table)
-    flags = ["--method", f"continuous={race.method}"]
+    flags = ["--method", f"continuous={race.method}"] if race.method else []
     measure.impute(table, 1, 2, *flags)  # fills the compilation cache
     ours = measure.impute(table, M, SWEEPS, *flags, repeats=options.repeats)
+    share = serial_share(ours)
     yield {
         "contestant": "micefleet",
         "seconds": ours.seconds,
         "micefleet is faster by": None,
         "error": tables.score(truth, [micefleet.open(measure.STORE).complete(0).head(len(truth))]),
         "peak memory": Figure(ours.peak_mb, " MB", at_most=MEMORY_MB),
+        "serial share": Figure(100 * share, "%", at_most=3 if race.rows >= 1_000_000 else None),
+        "predicted gain, 16 and 64 cores": ", ".join(
+            f"{1 / (share + (1 - share) / n):.1f}x" for n in (16, 64)
+        ),
         "measured on": f"{rows:,} rows, {M} chains of {SWEEPS} sweeps, median of {options.repeats}",
         "compile seconds": compile_seconds(race, flags, options) if options.compile else None,
     }
@@ -70,7 +84,7 @@ def contest(race, options):
             continue
         count = round(count * options.scale)
         run = peers.run_peer(
-            peer, peers.first_rows(table, count), options, 1, options.peer_sweeps, race.method
+            peer, peers.first_rows(table, count), options, 1, options.peer_sweeps, race.method or "pmm"
         )
         seconds = run.sweep_seconds / options.peer_sweeps * M * SWEEPS / CORES * rows / count
         yield {
@@ -84,7 +98,7 @@ def contest(race, options):
 
 
 if __name__ == "__main__":
-    parts = {name: functools.partial(contest, race) for name, race in RACES.items()}
+    parts = {name: functools.partial(contest, race) for name, race in (RACES | LIFELIKE).items()}
     parser = parser_for(__doc__, parts)
     parser.add_argument("--peer-sweeps", type=int, default=1, help="sweeps to time each peer for")
     parser.add_argument("--compile", action="store_true", help="also time the first run's compilation")

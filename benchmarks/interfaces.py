@@ -1,6 +1,7 @@
 """Beyond the headline: small tables, start-up, reading results, untuned shapes and model features."""
 
 import functools
+import itertools
 import json
 import sys
 import tempfile
@@ -108,21 +109,39 @@ def _against_pyarrow(step, ours, alone):
 
 
 def routes(options):
-    """One job through each interface, with a Prefect server and an S3 server (moto) on loopback."""
-    table, m, sweeps = mixed(options, 200_000), 4, 10
+    """Default runs through each interface, with a Prefect server and an S3 server (moto) on loopback."""
+    m, sweeps = 4, 10
     script = f"import sys, micefleet; micefleet.impute(*sys.argv[1:], m={m}, sweeps={sweeps})"
-    usages = {
-        "command line": measure.impute(table, m, sweeps),
-        "Python": watch([sys.executable, "-c", script, table, emptied(STORE)]),
-    }
-    with services.prefect_server() as server:
-        job = measure.job_file(input=table, output=emptied(WORK / "nightly"), m=m, sweeps=sweeps)
-        usages["flow"] = watch([MICEFLEET, "run", job], **server.environment)
-    with services.s3_server("lake") as server:
-        command = [MICEFLEET, "impute", table, "s3://lake/run", "-m", m, "--sweeps", sweeps]
-        usages["command line, to S3"] = watch(command, **server.environment)
-    for name, usage in usages.items():
-        yield {"interface": name, "seconds": usage.seconds, "peak MB": usage.peak_mb}
+    with services.prefect_server() as prefect, services.s3_server("lake") as s3:
+        for shape, rows in itertools.product(["mixed", "curved", "grouped"], [2_000, 200_000]):
+            table = tables.prepared(shape, rows * options.scale)
+            job = measure.job_file(input=table, output=emptied(WORK / "nightly"), m=m, sweeps=sweeps)
+            to_s3 = [MICEFLEET, "impute", table, f"s3://lake/{table.stem}", "-m", m, "--sweeps", sweeps]
+            yield {
+                "table": shape,
+                "rows": rows,
+                "command line": measure.impute(table, m, sweeps).seconds,
+                "Python": watch([sys.executable, "-c", script, table, emptied(STORE)]).seconds,
+                "to S3": watch(to_s3, **s3.environment).seconds,
+                "flow": watch([MICEFLEET, "run", job], **prefect.environment).seconds,
+            }
+
+
+def answers(options):
+    """`micefleet run` on a night that leaves nothing to do."""
+    table, output = mixed(options, 200_000), emptied(WORK / "nightly")
+    job = functools.partial(measure.job_file, input=table, output=output, m=2, sweeps=2)
+    with services.prefect_server() as prefect:
+        for server, environment in {"none": {}, "running": prefect.environment}.items():
+            refusals = {
+                "no input": {"input": WORK / "absent.parquet"},
+                "too few rows": {"contract": {"min_rows": 10**9}},
+            }
+            for night, changes in refusals.items():
+                seconds = watch([MICEFLEET, "run", job(**changes)], code=2, **environment).seconds
+                yield {"night": night, "Prefect server": server, "time": Figure(seconds, " s", at_most=3)}
+        _, again = (watch([MICEFLEET, "run", job()], **prefect.environment) for _ in range(2))
+    yield {"night": "published", "Prefect server": "running", "time": Figure(again.seconds, " s", at_most=3)}
 
 
 def shapes(options):
@@ -218,7 +237,8 @@ def rules(options):
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (small, start, results, routes, shapes, tenfold, forest, apply, rules)
+        part.__name__: part
+        for part in (small, start, results, routes, answers, shapes, tenfold, forest, apply, rules)
     }
     parser = parser_for(__doc__, parts)
     parser.add_argument("--cases", type=Path, nargs="+", default=[], help=read_case.__doc__)

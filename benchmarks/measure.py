@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -31,20 +32,26 @@ class Usage:
     main_mb: float
     children_mb: list[float]
     output: str
+    cpu_seconds: float
 
 
-def watch(command, **environment):
+def _children_cpu():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def watch(command, *, code=0, **environment):
     """Run a command to its end, sampling the memory of it and its descendants."""
     peaks, total, samples = {}, 0.0, 0
     with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
+        start, spent = time.perf_counter(), _children_cpu()
         main = psutil.Popen(
             [str(word) for word in command], stdout=log, stderr=log, env=clean_environment(environment)
         )
         family = [main]
         while True:
             with contextlib.suppress(psutil.TimeoutExpired):
-                code = main.wait(SAMPLE_SECONDS)
+                ended = main.wait(SAMPLE_SECONDS)
                 break
             if samples % SAMPLES_PER_SCAN == 0:
                 family = [main, *main.children(recursive=True)]
@@ -58,10 +65,12 @@ def watch(command, **environment):
         seconds = time.perf_counter() - start
         log.seek(0)
         output = log.read()
-    if code:
+    if ended != code:
         print(output[-4000:], file=sys.stderr)
-        raise subprocess.CalledProcessError(code, main.args)
-    return Usage(seconds, total, peaks.pop(main.pid, 0), list(peaks.values()), output)
+        raise subprocess.CalledProcessError(ended, main.args)
+    return Usage(
+        seconds, total, peaks.pop(main.pid, 0), list(peaks.values()), output, _children_cpu() - spent
+    )
 
 
 def median_run(run, repeats):

@@ -18,6 +18,8 @@ HANDS = 3
 FEWEST_ROWS, MOST_COLUMNS, CELLS = 1000, 100, (60_000, 3_000_000)
 #: miceforest gets no text with more labels than this, since it would make a model for each.
 MOST_PEER_LEVELS = 64
+#: Between them these load or compile the kernels.
+WARM_UP = ["AER:CollegeDistance", "lme4:VerbAgg", "geepack:muscatine"]
 
 
 def hand(number):
@@ -70,10 +72,15 @@ def miceforest_sweep(table, options):
 def survey(options):
     """In CPU seconds. miceforest's one sweep is multiplied by the chains and sweeps that the run made."""
     slower, faster = [], []
+    for name in WARM_UP:
+        micefleet.impute(public_table(name).head(2000), m=1, sweeps=1)
     for name in options.tables or hand(options.hand):
         table = public_table(name)
-        micefleet.impute(table, m=1, sweeps=1)  # loads or compiles the kernels
-        (seconds, run), (straight, _) = timed_run(table), timed_run(straight_twin(table))
+        try:
+            (seconds, run), (straight, _) = timed_run(table), timed_run(straight_twin(table))
+        except micefleet.InputError as error:
+            yield {"table": name, "refused": str(error)}
+            continue
         slower.append(seconds / straight)
         row = {"table": name, "rows": len(table), "columns": table.shape[1], "sweeps": run.sweeps}
         row |= {"seconds": seconds, "against straight lines": Figure(slower[-1], "x", at_most=25)}

@@ -86,7 +86,10 @@ def run_parts(title, parts, parser):
     print(markdown([machine]), flush=True)
     (WORK / "results").mkdir(parents=True, exist_ok=True)
     for name in options.parts or parts:
-        rows = list(parts[name](options))
+        rows = []
+        for row in parts[name](options):
+            rows.append(row)
+            print(*(f"{key}: {_text(cell)}" for key, cell in row.items()), sep="; ", file=sys.stderr)
         print(f"\n### {name}\n\n{markdown(rows)}", flush=True)
         record = {"environment": machine, "options": vars(options), "rows": rows}
         text = json.dumps(record, indent=1, default=lambda x: asdict(x) if isinstance(x, Figure) else str(x))

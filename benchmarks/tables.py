@@ -3,7 +3,7 @@
     python -m benchmarks.tables SHAPE ROWS PATH
 
 The complete columns `a0` and `a1` drive the gaps. Numbers are x0, x1, ..., binary columns b0, ordinal o0,
-nominal n0 and dates d0.
+nominal n0, dates d0 and groups `id`.
 """
 
 import itertools
@@ -37,6 +37,8 @@ class Shape:
     missing: float = 0.15
     as_text: bool = False
     curved: bool = False
+    #: If given, so many rows share an `id`, and half of each factor's variance.
+    group_rows: int = 0
 
 
 MIXED = Shape(numbers=8, binary=4, ordinal=4, nominal=2)
@@ -52,6 +54,7 @@ SHAPES = {
     "strings": replace(MIXED, as_text=True),
     "dates": Shape(numbers=12, dates=6),
     "curved": Shape(numbers=6, binary=1, nominal=1, curved=True),
+    "grouped": Shape(numbers=6, binary=1, group_rows=10),
 }
 
 
@@ -59,6 +62,9 @@ def piece(shape, rows, number=0):
     """A run of rows: the complete table, and a mask of the cells to hide. All pieces follow one law."""
     law, rng = np.random.default_rng(0), np.random.default_rng([1, number])
     factors = rng.standard_normal((FACTORS, rows), np.float32)
+    members = np.arange(rows) // max(shape.group_rows, 1)
+    if shape.group_rows:
+        factors = (factors + rng.standard_normal((FACTORS, members[-1] + 1), np.float32)[:, members]) / 2**0.5
     bent = np.stack([factors[0], factors[0] * factors[1], 1.66 * np.abs(factors[1]) - 1.32, factors[2]])
 
     def signal(basis=bent if shape.curved else factors, strength=0.92 if shape.curved else 0.75):
@@ -89,6 +95,8 @@ def piece(shape, rows, number=0):
     reach = 1.8 * min(shape.missing, 1 - shape.missing)
     chances = [shape.missing + reach * (ndtr(columns[name]) - 0.5) for name in ("a0", "a1")]
     hidden = {name: rng.random(rows, np.float32) < chances[i % 2] for i, name in enumerate(columns)}
+    if shape.group_rows:
+        columns["id"], hidden["id"] = number * PIECE_CELLS + members, False
     return pd.DataFrame(columns, copy=False), pd.DataFrame(hidden | {"a0": False, "a1": False}, copy=False)
 
 

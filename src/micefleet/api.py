@@ -9,6 +9,7 @@ from micefleet.cluster import connect
 from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.errors import InputError
 from micefleet.locations import Location
+from micefleet.logs import narrated
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.run import Run
 from micefleet.settings import Settings, validate
@@ -59,7 +60,8 @@ def impute(
     continue_from
         A finished run whose chains to continue up to `sweeps`.
     progress
-        Called with a stage's name, the units done and the units in all.
+        Called with a stage's name, the units done and the units in all. Without it, a long run says how
+        far it has come every 8 seconds.
     **settings
         The other keys of `Settings`, such as `analysis`, `read` and `cluster`.
 
@@ -77,11 +79,11 @@ def impute(
         if checked.cluster.scheduler or checked.cluster.workers or checked.cluster.memory_limit:
             raise InputError("Workers cannot write to this process's memory; give a path or URL as out.")
         store = Location.in_memory()
-        with single_threaded_blas():
+        with narrated(progress) as progress, single_threaded_blas():
             pipeline.impute(table, store, checked, ThreadWorkers(), continue_from=origin, progress=progress)
         return Run(store)
     store = Location.parse(out)
-    with connect(checked.cluster, client) as workers:
+    with narrated(progress) as progress, connect(checked.cluster, client) as workers:
         pipeline.impute(
             table, store, checked, workers, overwrite=overwrite, continue_from=origin, progress=progress
         )

@@ -15,6 +15,7 @@ from micefleet import api, grammar, tables
 from micefleet.cluster import connect
 from micefleet.design.expressions import Expression
 from micefleet.errors import InputError
+from micefleet.logs import narrated
 from micefleet.numerics.noise import Noise, derive_key, generator
 from micefleet.pipeline import preflight
 from micefleet.planning.choices import bind_fit_where, bind_rules
@@ -33,6 +34,7 @@ _FEWEST_GROUPS = 20
 _SCORES = ("error", "baseline_error", "score", "baseline_score", "skill", "coverage", "expected_coverage")
 
 
+@narrated()
 def evaluate(
     table: Any, share: float = 0.1, *, whole_groups: bool = False, client: Any = None, **settings: Any
 ) -> pd.DataFrame:
@@ -261,6 +263,7 @@ def _level_scores(truth: np.ndarray, draws: np.ndarray, rest: np.ndarray) -> tup
     )
 
 
+@narrated()
 def sensitivity(
     table: Any,
     column: str,

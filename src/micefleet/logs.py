@@ -5,16 +5,21 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar, copy_context
 from datetime import UTC, datetime
 
 from micefleet.errors import InputError, QualityError, StoreError
+from micefleet.tasks import Progress
 
 #: Errors whose message says it all, so that no traceback is shown.
 EXPLAINED = (InputError, QualityError, StoreError)
 _PREFECT_FIELDS = ("flow_run_name", "flow_run_id", "task_run_name")
-_PROGRESS_SECONDS = 10
+_PROGRESS_SECONDS = 8
+_narrator: ContextVar[Progress | None] = ContextVar("narrator", default=None)
 
 
 def as_json() -> bool:
@@ -60,19 +65,59 @@ def configure() -> None:
 
 
 class ProgressLines:
-    """Progress as a line when a stage begins, and then every few seconds with the time left."""
+    """Progress as a line when a stage begins, if `eager`, and whenever `repeat` is called."""
 
-    def __init__(self, write: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
-        self._write, self._clock = write, clock
-        self._stage, self._began, self._first, self._written = "", 0.0, 0, 0.0
+    def __init__(
+        self, write: Callable[[str], None], eager: bool = True, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._write, self._eager, self._clock = write, eager, clock
+        self._opened = self._began = clock()
+        self._first, self._latest = 0, ("", 0, 0)
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        now, left = self._clock(), ""
-        if stage != self._stage:
-            self._stage, self._began, self._first = stage, now, done
-        elif now - self._written < _PROGRESS_SECONDS or done <= self._first:
-            return
+        before, self._latest = self._latest[0], (stage, done, total)
+        if stage != before:
+            self._began, self._first = self._clock(), done
+            if self._eager:
+                self._write(f"{stage}: {done:,} of {total:,}")
+
+    def repeat(self) -> None:
+        (stage, done, total), now = self._latest, self._clock()
+        if done == total:
+            self._write(f"Still at work after {now - self._opened:,.0f} s")
+        elif done <= self._first:
+            self._write(f"{stage}: {done:,} of {total:,}")
         else:
-            left = f", about {(total - done) * (now - self._began) / (done - self._first):,.0f} s left"
-        self._written = now
-        self._write(f"{stage}: {done:,} of {total:,}{left}")
+            left = (total - done) * (now - self._began) / (done - self._first)
+            self._write(f"{stage}: {done:,} of {total:,}, about {left:,.0f} s left")
+
+
+def _tell_caller(line: str) -> None:
+    """A script or notebook seldom sets up logging, and would then see nothing."""
+    log = logging.getLogger("micefleet")
+    if log.level == logging.NOTSET and not log.isEnabledFor(logging.INFO):
+        print(f"micefleet: {line}", file=sys.stderr, flush=True)
+    else:
+        log.info("%s", line)
+
+
+@contextmanager
+def narrated(
+    progress: Progress | None = None, write: Callable[[str], None] | None = None
+) -> Iterator[Progress]:
+    """Break the silence of long work with a line every few seconds, unless someone else follows it.
+
+    That is whoever gave a `progress` of their own, or began narrating further out.
+    """
+    with ExitStack() as stack:
+        if not (progress := progress or _narrator.get()):
+            progress = lines = ProgressLines(write or _tell_caller, eager=bool(write))
+            stack.callback((ended := threading.Event()).set)
+
+            def keep_telling() -> None:
+                while not ended.wait(_PROGRESS_SECONDS):
+                    lines.repeat()
+
+            threading.Thread(target=copy_context().run, args=(keep_telling,), daemon=True).start()
+        stack.callback(_narrator.reset, _narrator.set(progress))
+        yield progress

@@ -235,7 +235,9 @@ def test_a_new_group_comes_from_the_prior_and_its_own_rows(fitted):
     assert abs(unknown.y.corr(full.level)) < 0.2
     assert (unknown.groupby("id").height.nunique() == 1).all()
     later = new.duplicated("id")
-    assert run.apply(hidden(new, y=later)).complete(0).y[later].corr(full.level[later]) > 0.9
+    drawn = run.apply(hidden(new, y=later)).complete(0).y[later]
+    # One row leaves 0.25 of the level's variance of 9 unknown, and y's is 10.25.
+    assert drawn.corr(full.level[later]) == pytest.approx(8.75 / (9 * 10.25) ** 0.5, abs=0.02)
 
 
 def test_a_groups_new_values_do_not_depend_on_other_groups(fitted):

@@ -1,8 +1,15 @@
 import json
 import logging
+import time
 
-from micefleet import InputError
+import pytest
+
+import micefleet
+from micefleet import InputError, logs
+from micefleet.demo import clinic_table
 from micefleet.logs import Handler, ProgressLines
+from micefleet.pipeline import ingestion
+from micefleet.planning.planner import make_plan
 
 
 def emit(message, error=None):
@@ -27,9 +34,39 @@ def test_plain_logs_hold_no_control_characters_or_explained_tracebacks(capsys):
 
 
 def test_progress_lines_are_few_and_give_the_time_left():
-    lines, times = [], iter([0, 1, 20, 21, 22])
-    report = ProgressLines(lines.append, lambda: next(times))
-    for done in (10, 11, 30, 31):
+    lines, times = [], iter([0, 0, 20, 22, 40])
+    report = ProgressLines(lines.append, clock=lambda: next(times))
+    for done in (10, 11, 30):
         report("Imputing", done, 100)
+    report.repeat()
     report("Writing", 0, 4)
-    assert lines == ["Imputing: 10 of 100", "Imputing: 30 of 100, about 70 s left", "Writing: 0 of 4"]
+    report("Writing", 4, 4)
+    report.repeat()
+    assert lines == [
+        "Imputing: 10 of 100",
+        "Imputing: 30 of 100, about 70 s left",
+        "Writing: 0 of 4",
+        "Still at work after 40 s",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("level", "options", "heard"),
+    [
+        (logging.NOTSET, {}, True),
+        (logging.WARNING, {}, False),
+        (logging.NOTSET, {"progress": lambda *_: None}, False),
+    ],
+)
+def test_a_script_hears_from_a_long_run_unless_it_asks_not_to(
+    monkeypatch, capsys, caplog, level, options, heard
+):
+    def slow_plan(*arguments):
+        time.sleep(0.3)
+        return make_plan(*arguments)
+
+    monkeypatch.setattr(logs, "_PROGRESS_SECONDS", 0.05)
+    monkeypatch.setattr(ingestion, "make_plan", slow_plan)
+    caplog.set_level(level, "micefleet")
+    micefleet.impute(clinic_table(100), m=1, sweeps=1, **options)
+    assert ("micefleet: Still at work" in capsys.readouterr().err) == heard

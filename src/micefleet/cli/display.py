@@ -51,7 +51,8 @@ def _cell(value: Any) -> str:
 def progress() -> Iterator[Progress]:
     """A bar with the time left on a terminal, and log lines elsewhere."""
     if logs.as_json() or not sys.stderr.isatty():
-        yield logs.ProgressLines(logging.getLogger("micefleet").info)
+        with logs.narrated(write=logging.getLogger("micefleet").info) as lines:
+            yield lines
         return
     from rich import progress as bars
     from rich.console import Console
@@ -60,6 +61,8 @@ def progress() -> Iterator[Progress]:
         "{task.description:12}",
         bars.BarColumn(),
         bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        "gone,",
         bars.TimeRemainingColumn(),
     )
     with bars.Progress(*columns, "left", console=Console(stderr=True), transient=True) as bar:
@@ -72,4 +75,5 @@ def progress() -> Iterator[Progress]:
                 bar.reset(task, description=stage, total=total, completed=done)
             bar.update(task, completed=done)
 
-        yield update
+        with logs.narrated(update):
+            yield update

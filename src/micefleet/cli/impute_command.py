@@ -15,7 +15,7 @@ from micefleet.locations import Location
 def impute(options: Namespace) -> None:
     settings, out = settings_from(options), Location.parse(options.out)
     origin = Location.parse(options.origin) if options.origin else None
-    with connect(settings.cluster) as workers, display.progress() as progress:
+    with display.progress() as progress, connect(settings.cluster) as workers:
         pipeline.impute(
             options.input,
             out,

@@ -11,7 +11,7 @@ from micefleet import pipeline
 from micefleet.cli import display
 from micefleet.cluster import connect
 from micefleet.errors import InputError, listed
-from micefleet.orchestration import calendar, retention
+from micefleet.orchestration import calendar, retention, shortcuts
 from micefleet.orchestration.contract import check_input
 from micefleet.orchestration.jobs import load_jobs, require_known_columns, require_runnable
 from micefleet.settings.environment import with_environment
@@ -25,6 +25,9 @@ def run(options: Namespace) -> None:
     if options.until and not options.date:
         raise InputError("--until ends a range of dates; give its start with --date.")
     dates = calendar.backfill_dates(job, options.date, options.until) if options.until else None
+    date = options.date or calendar.date_of(job, datetime.datetime.now(datetime.UTC))
+    if not dates and shortcuts.is_settled(job, date, options.overwrite):
+        return
     _log_as_we_do()
 
     from micefleet.orchestration import backfill
@@ -32,7 +35,7 @@ def run(options: Namespace) -> None:
     if dates:
         backfill.backfill(job, dates, options.overwrite)
     else:
-        backfill.run_once(job, options.date, options.overwrite)
+        backfill.run_once(job, date, options.overwrite)
 
 
 def serve(options: Namespace) -> None:

@@ -107,7 +107,7 @@ def arrive(handle: RunHandle) -> tuple[WorkerCache, Any]:
 
 def hosts_for(cache: WorkerCache, worker: Any) -> Hosts:
     if cache.handle.footprint.placement == "whole":
-        return ThreadHosts(cache, 1)
+        return ThreadHosts(cache, cache.handle.footprint.chain_threads)
     if worker is None:
         return ThreadHosts(cache, machine_cores())
     from micefleet.cluster.peers import PeerHosts

@@ -19,6 +19,7 @@ from micefleet.locations import Location
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.planning.footprint import Footprint
 from micefleet.sampler.block import Block, Memory, Observed, Space
+from micefleet.sampler.gap_products import GapProducts
 from micefleet.sampler.plan import Plan
 from micefleet.sampler.shard import Shard, fill_determined
 from micefleet.store.checkpoints import Checkpoint, Part
@@ -174,6 +175,11 @@ class WorkerCache:
             if (observed := self._observed.get(blocks)) is None:
                 spaces = self._spaces(len(blocks), resident, 8 * len(self.plan.rules))
                 observed = self._cells.load(self.plan, blocks, spaces, self.check)
+                for each in observed:
+                    each.gap_products = GapProducts.of(
+                        self.plan, len(each.identities), each.gaps, each.space.zeros
+                    )
+                    each.space.rest()
                 if self._share is None or blocks in self._share:
                     self._observed[blocks] = observed
             return observed

@@ -216,16 +216,16 @@ def changing_products(
         # A strip at a time, so that its sums stay in the nearest cache.
         for strip in range(strips):
             own, cells = sums[strip], tile[strip]
-            for at in range(count):
-                some, to = load_wide(cells, places[at, 0]), places[at, 1]
-                store(own, to, multiply_add(splat(values[at], some), some, load_wide(own, to)))
+            for k in range(count):
+                wide, to = load_wide(cells, places[k, 0]), places[k, 1]
+                store(own, to, multiply_add(splat(values[k], wide), wide, load_wide(own, to)))
         if first + TILE_ROWS >= len(rows) or (first + TILE_ROWS) % (8 * TILE_ROWS) == 0:
-            for slot in range(width):
+            for i in range(width):
                 for j in range(0, width, LANES):
-                    at = (j & -WIDE) * width + slot * WIDE + (j & LANES)
-                    some = load(sums, at)
-                    store(total, slot * width + j, plus(load(total, slot * width + j), like(total, some)))
-                    store(sums, at, minus(some, some))
+                    to = (j & -WIDE) * width + i * WIDE + (j & LANES)
+                    some = load(sums, to)
+                    store(total, i * width + j, plus(load(total, i * width + j), like(total, some)))
+                    store(sums, to, minus(some, some))
 
 
 @kernel

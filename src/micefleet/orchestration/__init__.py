@@ -1,4 +1,4 @@
-"""The nightly flow. Only `flow`, `artifacts`, `alerts`, `server`, `backfill` and `schedules` load Prefect."""
+"""The nightly flow. Only `flow`, `artifacts`, `server`, `backfill` and `schedules` load Prefect."""
 
 import os
 

@@ -54,6 +54,12 @@ def explain(error: BaseException) -> tuple[str, str]:
     return "run-failed", f"The run met an unexpected {type(error).__name__}; its log has the details."
 
 
+def without_cells(error: InputError) -> InputError:
+    """For a job's log, which is kept."""
+    hint = " `micefleet check JOB.yaml --date D` shows the value." * (error.redacted != str(error))
+    return type(error)(error.redacted + hint)
+
+
 def send(alerts: Alerts, alert: Alert) -> None:
     """Try every channel. One that fails is logged, and never changes the night's outcome."""
     channels = {f"the block {name}": partial(_notify, name) for name in alerts.blocks}

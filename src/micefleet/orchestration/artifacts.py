@@ -4,14 +4,13 @@ import contextvars
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from prefect.artifacts import create_progress_artifact, create_table_artifact, update_progress_artifact
 
-from micefleet.logs import ProgressLines
 from micefleet.orchestration.night import Night
 from micefleet.settings.job import slug
 from micefleet.tasks import Progress
@@ -61,7 +60,7 @@ def show_results(night: Night) -> None:
 
 
 @contextmanager
-def progress_bar(night: Night, write: Callable[[str], None]) -> Iterator[Progress]:
+def progress_bar(night: Night, lines: Progress) -> Iterator[Progress]:
     """Reports come from Dask's event loop, which must not wait for Prefect. A thread passes them on."""
     latest: tuple[str, int, int] | None = None
     ended, succeeded = threading.Event(), False
@@ -71,7 +70,7 @@ def progress_bar(night: Night, write: Callable[[str], None]) -> Iterator[Progres
         latest = stage, done, total
 
     def pass_on() -> None:
-        lines, shown = ProgressLines(write), None
+        shown = None
         with _optional():
             bar: Any = create_progress_artifact(0.0, f"{night.job.name}-progress", str(night.date))
             while not ended.wait(_UPDATE_SECONDS):

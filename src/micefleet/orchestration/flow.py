@@ -20,6 +20,7 @@ from micefleet.cluster.chains import ChainWork
 from micefleet.cluster.dask_internals import connection_of
 from micefleet.cluster.thread_workers import machine_cores
 from micefleet.errors import InputError, QualityError, StoreError, listed
+from micefleet.logs import narrated
 from micefleet.orchestration import alerts, artifacts, calendar, gates
 from micefleet.orchestration.jobs import require_runnable
 from micefleet.orchestration.ledger import Ledger
@@ -31,7 +32,7 @@ from micefleet.run import Run
 from micefleet.settings import Cluster
 from micefleet.settings.environment import with_environment
 from micefleet.settings.job import Job
-from micefleet.tasks import Pending
+from micefleet.tasks import Pending, Progress
 
 _CHAIN_RETRY_SECONDS = [1.0, 5.0]
 
@@ -133,11 +134,12 @@ def _record(
 def _attempt(night: Night, watch: WorkerWatch) -> None:
     """Each try connects afresh, since the fault before it may have been a lost scheduler."""
     with (
+        narrated(write=night.log) as lines,
         night.alone() as lease,
         connect(on_dask(night.job.cluster), worker_wait_seconds=math.inf) as workers,
         watch.over(workers.client),
     ):
-        _task("impute")(_LocalCall(_impute, night, workers))
+        _task("impute")(_LocalCall(_impute, night, workers, lines))
         if night.is_current():
             night.log(f"{night.out} is already published")
             return
@@ -163,8 +165,8 @@ def on_dask(cluster: Cluster) -> Cluster:
     return cluster.model_copy(update={"workers": machine_cores()})
 
 
-def _impute(night: Night, workers: Workers) -> None:
-    with artifacts.progress_bar(night, night.log) as progress, _chain_tasks(workers) as submit_chain:
+def _impute(night: Night, workers: Workers, lines: Progress) -> None:
+    with artifacts.progress_bar(night, lines) as progress, _chain_tasks(workers) as submit_chain:
         night.impute(workers, progress, submit_chain)
 
 
@@ -193,9 +195,7 @@ def _call(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except InputError as error:
-        # Prefect keeps what it is told, so the cells stay out.
-        hint = " `micefleet check JOB.yaml --date D` shows the value." * (error.redacted != str(error))
-        raise type(error)(error.redacted + hint) from None
+        raise alerts.without_cells(error) from None
 
 
 def _task(name: str, **options: Any) -> prefect.Task[..., Any]:

@@ -105,7 +105,7 @@ class Night:
         self.overwrite |= bool(begun and begun.models and not published)
         self.fitted = Location.parse(published["models"]) if published else self.out
         if self.overwrite or not begun:
-            self.fitted = self._latest_fit()
+            self.fitted = self.latest_fit()
         if self.fitted == self.out or not self._fill(workers, options):
             self.fitted, settings = self.out, self.job.imputation(self.date)
             options |= {"overwrite": self.overwrite, "submit_chain": submit_chain}
@@ -134,12 +134,12 @@ class Night:
         self.overwrite = True
         return False
 
-    def _latest_fit(self) -> Location:
+    def latest_fit(self) -> Location:
         """The night whose models may serve, or else this one."""
         for night in self.ledger.before(self.date, self.job.refit_days - 1):
             age = (self.date - datetime.date.fromisoformat(night["date"])).days
             if night["models"] == night["output"] and age < self.job.refit_days:
-                serves = night["settings"] == self._settings() and not _read_otherwise(night)
+                serves = night["settings"] == self.settings_digest() and not _read_otherwise(night)
                 return Location.parse(night["output"]) if serves else self.out
         return self.out
 
@@ -223,14 +223,14 @@ class Night:
             "exports": [folder.url for folder, _ in self.partition.exports],
             "formats": [format for _, format in self.partition.exports],
             "m": run.m,
-            "settings": self._settings(),
+            "settings": self.settings_digest(),
             "digest": self._digest(),
             "signs": gates.lasting_signs(self.gates),
         }
         self.partition.publish(entry | self.readings)
         self.log(f"Published {self.out}")
 
-    def _settings(self) -> str:
+    def settings_digest(self) -> str:
         fitting = json.dumps([self.job.defining(), self.job.m, self.job.sweeps], sort_keys=True)
         return xxhash.xxh3_128_hexdigest(fitting.encode())
 

@@ -18,6 +18,7 @@ from prefect.exceptions import PrefectHTTPStatusError
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
 from micefleet.errors import InputError, StoreError
+from micefleet.logs import narrated
 from micefleet.orchestration.prefect_internals import send_queued_logs_and_events, server_app
 from micefleet.settings.environment import with_environment
 from micefleet.settings.job import Job
@@ -46,7 +47,8 @@ def prefect_server(jobs: Sequence[Job], scheduling: bool = False) -> Iterator[No
         ),
     ):
         log.info("No Prefect server is set, so a temporary one is starting at %s", url)
-        _wait_for_api(_START_SECONDS, process)
+        with narrated():
+            _wait_for_api(_START_SECONDS, process)
         try:
             yield
         finally:

@@ -13,6 +13,7 @@ from micefleet.cluster import Workers
 from micefleet.diagnostics.convergence import AUTO_SWEEPS
 from micefleet.errors import InputError, private
 from micefleet.locations import Location
+from micefleet.logs import narrated
 from micefleet.pipeline.identifying import with_ids_carried
 from micefleet.pipeline.ingestion import Ingestion
 from micefleet.pipeline.publication import completed_tables
@@ -42,6 +43,7 @@ def silent(stage: str, done: int, total: int) -> None:
     pass
 
 
+@narrated()
 def inspect(table: Any, settings: Settings, workers: Workers) -> Inspection:
     """What a run would do. It reads the table and writes nothing."""
     ingestion = identify(open_input(table, settings, workers), settings, workers, silent)

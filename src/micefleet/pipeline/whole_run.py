@@ -3,10 +3,12 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
 from micefleet.cluster import Workers
+from micefleet.cluster.many_cores import for_chains
 from micefleet.cluster.worker_cache import RunHandle
 from micefleet.diagnostics.convergence import updates
 from micefleet.errors import DamageError, InputError
@@ -89,9 +91,13 @@ def impute(
                 spec, prepared = prepare(ingestion, lease, continue_from, fresh=not (known or mended))
                 plan, prepared_at = prepared.plan, time.monotonic()
                 footprint = estimate(spec.schema, spec.geometry, settings, capacity, plan)
-                handle = RunHandle(lease.store, lease.token, footprint, lease)
-                fleet = Fleet(handle, spec, plan, settings.m, workers, progress, submit_chain, continue_from)
-                sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
+                placed = for_chains(workers, footprint, spec, plan, settings)
+                with nullcontext((workers, footprint)) if out.memory else placed as (hosts, footprint):
+                    handle = RunHandle(lease.store, lease.token, footprint, lease)
+                    fleet = Fleet(
+                        handle, spec, plan, settings.m, hosts, progress, submit_chain, continue_from
+                    )
+                    sweeps, verdict = fleet.run(earlier["sweeps"] if earlier else settings.sweeps)
                 plan = _note_constant_draws(out, spec, plan, settings.m, sweeps)
                 outcome = {
                     "m": settings.m,

@@ -48,6 +48,8 @@ class Footprint:
     resident_blocks: int
     #: Whether the table is too small to gain from threads.
     small: bool
+    #: The threads that share the blocks of a whole chain.
+    chain_threads: int = 1
 
 
 def cut(schema: Schema, settings: Settings) -> Geometry:

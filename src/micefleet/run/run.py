@@ -12,6 +12,7 @@ from micefleet.cluster import connect
 from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.errors import InputError
 from micefleet.locations import Location
+from micefleet.logs import narrated
 from micefleet.numerics.blas import single_threaded_blas
 from micefleet.pipeline.models import Models
 from micefleet.pipeline.replay import Verification
@@ -59,6 +60,7 @@ class Run:
     def manifest(self) -> dict[str, Any]:
         return self._stored.manifest
 
+    @narrated()
     def complete(self, imputation: int) -> pd.DataFrame:
         """One completed table, numbered from 0, with the input's rows, order, index, names and dtypes."""
         return self._stored.complete(imputation)
@@ -69,6 +71,7 @@ class Run:
 
         return dask_frame(self._stored, imputation)
 
+    @narrated()
     def export(
         self,
         destination: str | os.PathLike[str],
@@ -101,6 +104,7 @@ class Run:
                 self._stored.tables, destination, mapper, format, layout, overwrite, partition, key
             )
 
+    @narrated()
     def pool(
         self,
         formula: str,
@@ -159,6 +163,7 @@ class Run:
             level=level,
         )
 
+    @narrated()
     def compare(
         self,
         formula: str,
@@ -199,6 +204,7 @@ class Run:
             formula, null, family, method=method, where=where, robust=robust, groups=groups, survey=survey
         )
 
+    @narrated()
     def means(
         self,
         columns: str | Sequence[str] | None = None,
@@ -308,6 +314,7 @@ class Run:
         """
         return self._diagnostics
 
+    @narrated()
     def report(self, path: str | os.PathLike[str] | None = None, *, remarks: Sequence[str] = ()) -> str:
         """One self-contained HTML page with no individual rows, and any `remarks` among its notes.
 
@@ -335,6 +342,7 @@ class Run:
                 Location.parse(folder).put(name, svg.encode())
         return figures
 
+    @narrated()
     def verify(self, chain: int | None = None) -> Verification:
         """Replay every chain, or one, from the stored observed cells, and compare the store with it.
 
@@ -347,6 +355,7 @@ class Run:
         """
         return self._stored.verify(chain)
 
+    @narrated()
     def reconstruct(self, chain: int, sweep: int, column: str, rows: range | None = None) -> pd.DataFrame:
         """What one update of the audit log saw and did, found by replaying the chain up to it.
 
@@ -405,20 +414,21 @@ class Run:
         0
         """
         reading, client = None if read is None else validate(Reading, read), self._stored.client
-        fill = partial(
-            pipeline.apply,
-            new_table,
-            self._models,
-            overwrite=overwrite,
-            progress=progress,
-            check=check,
-            read=reading,
-        )
-        if out is None:
-            fill(store := Location.in_memory(), ThreadWorkers())
-        else:
-            with connect(Cluster.model_construct(), client) as workers:
-                fill(store := Location.parse(out), workers)
+        with narrated(progress) as progress:
+            fill = partial(
+                pipeline.apply,
+                new_table,
+                self._models,
+                overwrite=overwrite,
+                progress=progress,
+                check=check,
+                read=reading,
+            )
+            if out is None:
+                fill(store := Location.in_memory(), ThreadWorkers())
+            else:
+                with connect(Cluster.model_construct(), client) as workers:
+                    fill(store := Location.parse(out), workers)
         return type(self)(store, client)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -434,6 +444,7 @@ class Run:
         return render_summary(self.summary(), None if self._stored.spec.models else self._diagnostics)
 
     @cached_property
+    @narrated()
     def _evidence(self) -> Evidence:
         from micefleet.run.evidence_reader import gather
 

@@ -73,6 +73,7 @@ class Observed:
     #: Whether a row's random numbers follow its identity. Its place in the block is faster to find.
     portable: bool = False
     groups: Groups | None = None
+    #: Unlike the rest, these serve one design alone.
     gap_products: GapProducts | None = None
 
     def noise(self, key: int, rows: np.ndarray) -> Noise:
@@ -94,7 +95,6 @@ class Observed:
             for name in plan.incomplete
         }
         observed = cls(number, identities, values, gaps, None, space)
-        observed.gap_products = GapProducts.of(plan, len(identities), gaps, space.zeros)
         if plan.grouping:
             observed.groups = Groups.of(plan.grouping, identities, values, partial(keep, space))
         if plan.fit_where or plan.fences:

@@ -50,7 +50,7 @@ class GapProducts:
     def of(
         cls, plan: Plan, rows: int, gaps: Mapping[str, np.ndarray], zeros: Callable[..., Any]
     ) -> GapProducts | None:
-        if 2 * rows < plan.schema.rows // plan.blocks or not kept_bytes(plan):
+        if not kept_bytes(plan):
             return None
         design = plan.design
         changing = zeros((rows, -(-design.width // 64)), np.uint64)

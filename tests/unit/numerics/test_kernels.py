@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from micefleet.numerics.linalg import Cholesky
-from micefleet.numerics.matching import bootstrap, nearest, rank_donors, snap
+from micefleet.numerics.matching import bootstrap, deal_donors, nearest, nearest_in_cells, rank_donors, snap
 from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise
 from micefleet.numerics.sums import merge_subtrees, tree_total
@@ -47,6 +47,36 @@ def test_products_match_numpy(rng, count, numbers, bits, chosen):
     )
     np.testing.assert_allclose(matrix.scores(coefficients), coefficients @ dense.T, atol=1e-5)
     np.testing.assert_allclose(matrix.weighted_sums(weights), weights @ dense, atol=1e-3)
+
+
+@pytest.mark.parametrize("bits", [32, 80, 208])
+def test_products_of_sparse_flags_match_numpy(rng, bits):
+    flags = np.packbits(rng.random((900, bits)) < 0.03, axis=1, bitorder="little")
+    x = Packed(rng.standard_normal((900, 8), np.float32), flags)
+    rows, slots = np.arange(0, 900, 2, dtype=np.int32), rng.permutation(x.width)[3:]
+    matrix, dense, weights = (
+        Matrix(x, rows, slots),
+        unpacked(x)[rows][:, slots],
+        rng.random((3, 450), np.float32),
+    )
+    expected = [dense.T * each @ dense for each in weights]
+    np.testing.assert_allclose(matrix.gram(), dense.T @ dense, atol=1e-10)
+    np.testing.assert_allclose(matrix.gram(weights[0], precise=False), expected[0], atol=1e-4)
+    np.testing.assert_allclose(matrix.grams(weights), expected, atol=1e-3)
+
+
+def test_donors_in_cells_are_matched_as_if_they_were_sorted(rng):
+    cells = np.rint(rng.standard_normal(300) * 40 + 200).astype(np.int32)
+    copies = rng.integers(1, 4, 300).astype(np.int8)
+    values, starts = deal_donors(cells, copies, cells, 400)
+    assert values.tolist() == np.sort(cells.repeat(copies)).tolist()
+    for place in (-50.0, 120.3, 200.6, 1e9):
+        places, uniforms = np.full(5000, place, np.float32), (np.arange(5000) + 0.5) / 5000
+        found, gaps = nearest_in_cells(starts, places, 5, uniforms)
+        nearest_five = sorted(values.tolist(), key=lambda cell: abs(cell + 0.5 - place))[:5]
+        assert values[found].tolist() == np.repeat(nearest_five, 1000).tolist()
+        assert set(found) == set(np.flatnonzero(np.isin(values, nearest_five)))
+        np.testing.assert_allclose(gaps, place - values[found] - 0.5, rtol=1e-5, atol=1e-4)
 
 
 def test_products_hold_on_a_processor_without_wide_vectors(tmp_path):

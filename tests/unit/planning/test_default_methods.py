@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import micefleet
+from tests.runs import contents
 
 
 def towns(rows):
@@ -19,8 +20,8 @@ def imputed(table, **settings):
     )
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(400, "nearest"), (2000, "polyreg")])
-def test_a_large_multinomial_model_is_the_default_only_with_a_row_for_each_parameter(rows, expected):
+@pytest.mark.parametrize(("rows", "expected"), [(2000, "nearest"), (150_000, "polyreg")])
+def test_a_large_multinomial_model_is_the_default_only_with_many_rows_for_each_parameter(rows, expected):
     full, table = towns(rows)
     run, gaps = imputed(table), table.a.isna()
     assert set(run.audit().method) == {expected}
@@ -30,3 +31,15 @@ def test_a_large_multinomial_model_is_the_default_only_with_a_row_for_each_param
 
 def test_one_that_was_named_is_kept():
     assert set(imputed(towns(400)[1], methods={"nominal": "polyreg"}).audit().method) == {"polyreg"}
+
+
+def test_a_questionnaire_keeps_its_links_and_makes_a_small_store(tmp_path):
+    rng = np.random.default_rng(0)
+    views = rng.normal(size=(1000, 1)) + rng.normal(size=(1000, 50))
+    codes, gaps = np.digitize(views, [-1.2, -0.4, 0.4, 1.2]), rng.random(views.shape) < 0.1
+    table = pd.DataFrame(np.array(list("abcde"))[codes]).add_prefix("q").mask(gaps)
+    drawn = micefleet.impute(table, tmp_path, m=1, sweeps=2).complete(0).map("abcde".index).to_numpy()
+    others = np.broadcast_to(codes.mean(axis=1, keepdims=True), codes.shape)[gaps]
+    kept, true = (np.corrcoef(each[gaps], others)[0, 1] for each in (drawn, codes))
+    assert kept == pytest.approx(true, abs=0.1)
+    assert sum(map(len, contents(tmp_path).values())) < 5e6

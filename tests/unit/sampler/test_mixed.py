@@ -25,6 +25,8 @@ def test_group_totals_give_the_sums_that_the_rows_do(groups):
 
     plain = block.cases("y", np.append(slots, effect.own)).matrix.gram()
     quick = with_spread_within(GroupTotals(model, block, True).sums(), model, plain)
-    rows, count = MixedRows(model, block, True).sums(), len(model.parameters) + 1
+    rows, count = MixedRows(model, block, True).sums(curvature=True), len(model.parameters) + 1
     assert quick.cross == pytest.approx(rows.cross, rel=1e-4, abs=1e-3)
     assert quick.information[0, 1:count] == pytest.approx(rows.information[0, 1:count], rel=1e-3)
+    gradient = MixedRows(model, block, True).sums(curvature=False).cross
+    assert gradient[-1, :-1] == pytest.approx(rows.cross[-1, :-1], rel=1e-4, abs=1e-3)

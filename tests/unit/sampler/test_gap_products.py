@@ -1,0 +1,42 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import micefleet
+from micefleet.sampler.gap_products import GapProducts
+from tests.runs import assert_same_run
+
+
+@pytest.fixture(scope="module")
+def table():
+    """Wide, with a curve, a category and a derived column, whose cells change with those of other columns."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.standard_normal((24_000, 66)) + rng.standard_normal((24_000, 1))).add_prefix("x")
+    table = table.assign(x1=table.x1 + table.x0**2, side=np.where(table.x2 > 0, "left", "right"))
+    table = table.mask(rng.random(table.shape) < np.where(np.arange(67) % 64 < 4, 0.1, 0))
+    return table.assign(twice=2 * table.x3)
+
+
+def impute(table, **settings):
+    columns = {"twice": {"derive": "2 * x3"}}
+    return micefleet.impute(table, m=2, sweeps=2, columns=columns, block_rows=12_000, **settings)
+
+
+def test_they_are_the_cross_products_of_the_gaps_in_every_update(table, monkeypatch):
+    errors, over = [], GapProducts.over
+
+    def checked(self, name, gaps):
+        found = over(self, name, gaps)
+        errors.append(np.abs(found - gaps.gram()).max() / np.abs(found).max())
+        return found
+
+    monkeypatch.setattr(GapProducts, "over", checked)
+    assert "square(x0)" in impute(table).summary()
+    assert len(errors) > 20
+    assert max(errors) < 5e-7
+
+
+def test_they_do_not_depend_on_the_chain_that_came_first(table, tmp_path):
+    run = impute(table, out=tmp_path)
+    assert run.verify(1).problems == []
+    assert_same_run(impute(table, cluster={"placement": "spread"}), run)
