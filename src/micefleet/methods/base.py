@@ -51,7 +51,7 @@ class Target:
 
     def spares(self, slots: np.ndarray) -> np.ndarray:
         """The places among `slots` of those that are never shrunk."""
-        return np.flatnonzero(np.isin(slots, self.unshrunk)) if self.unshrunk else np.empty(0, np.intp)
+        return np.flatnonzero((slots[:, None] == np.array(self.unshrunk, np.intp)).any(axis=1))
 
 
 class Cases(NamedTuple):

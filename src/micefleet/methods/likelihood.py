@@ -20,8 +20,8 @@ _SAMPLE_ROWS = 16_000
 _SAMPLE_EVENTS = 100
 # Rows times parameters above which a pass costs more than the calls around it.
 _COSTLY_PASS = 200_000
-# With fewer, a Hessian is soon out of date, and would outweigh the rows in a checkpoint.
-_ROWS_PER_KEPT_PARAMETER = 20
+#: With fewer, a Hessian is soon out of date, and would outweigh the rows in a checkpoint.
+ROWS_PER_KEPT_PARAMETER = 20
 # The Hessian of a float32 design has seven digits.
 _DEPENDENT = 1e-6
 # A slope's prior sd is at least this share of the slope, found in at most so many fits.
@@ -103,7 +103,7 @@ class LikelihoodMethod(Method):
             sds = np.maximum(self.prior_sd, np.abs(parameters) * (0 if crowding else _TAIL))
             return (1 + slopes * crowding**2 * shrunk) / sds**2
 
-        reusing = draw.rows * size > _COSTLY_PASS and draw.rows > _ROWS_PER_KEPT_PARAMETER * size
+        reusing = draw.rows * size > _COSTLY_PASS and draw.rows > ROWS_PER_KEPT_PARAMETER * size
         solve = partial(
             maximise,
             family,

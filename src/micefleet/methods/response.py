@@ -35,7 +35,7 @@ class Response:
         return self.scale.inverse(values) if self.scale else values
 
     def bins(self, values: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.cuts, values)
+        return (values > np.array(self.cuts)[:, None]).sum(axis=0, dtype=np.uint8)
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         if grain := self.grain:

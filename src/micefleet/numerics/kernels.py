@@ -378,11 +378,17 @@ def replace(
 
 @kernel
 def take(x: np.ndarray, flags: np.ndarray, rows: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
+    # Of a row that is mostly left out, only the lines that are wanted are asked for.
+    scattered = x.shape[1] > _LINE * len(slots)
     for i in range(len(rows)):
-        later = rows[min(i + 4, len(rows) - 1)] * x.shape[1]
+        if scattered:
+            for slot in slots:
+                prefetch(x, rows[min(i + 4, len(rows) - 1)] * x.shape[1] + slot)
+        else:
+            prefetch_row(x, rows, i + 4)
+        row, cells = rows[i], out[i]
         for j in range(len(slots)):
-            prefetch(x, later + slots[j])
-            out[i, j] = _cell(x, flags, rows[i], slots[j])
+            cells[j] = _cell(x, flags, row, slots[j])
 
 
 @kernel
@@ -396,13 +402,15 @@ def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray
 @kernel
 def find(points: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     """Each value's place among the rising `points`, or the place after the last if it is none of them."""
+    out[:], size = 0, len(points)
+    # All values descend in step, so that none waits for its last comparison.
+    while size > 1:
+        half = size >> 1
+        for i in range(len(values)):
+            out[i] += half * (points[np.uint64(out[i] + half)] <= values[i])
+        size -= half
     for i in range(len(values)):
-        place, size = 0, len(points)
-        while size > 1:
-            half = size >> 1
-            place += half * (points[np.uint64(place + half)] <= values[i])
-            size -= half
-        out[i] = place if points[place] == values[i] else len(points)
+        out[i] = out[i] if points[np.uint64(out[i])] == values[i] else len(points)
 
 
 @kernel

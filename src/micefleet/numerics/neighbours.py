@@ -129,14 +129,19 @@ def _pick(
     best: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for i in range(len(cells)):
-        node, count = 0, min(counts[i], len(donors))
-        while nodes[node, _CHILD]:
-            child = nodes[node, _CHILD] + (cells[i, nodes[node, _LANE]] > cuts[node])
+    # All recipients descend in step, so that none waits for its last comparison. `out` holds their branches.
+    out[:], descending = 0, True
+    while descending:
+        descending = False
+        for i in range(len(cells)):
+            node, count = np.uint64(out[i]), min(counts[i], len(donors))
+            first, lane = nodes[node, _CHILD], np.uint64(nodes[node, _LANE])
+            child = np.uint64(first + (cells[i, lane] > cuts[node]) * (first > 0))
             size = nodes[child, _STOP] - nodes[child, _START]
-            if size < max(count, _FEWEST) and (nodes[node, _LANE] < MOST_SCORES or size < count):
-                break
-            node = child
+            onward = (first > 0) & (size >= count) & ((size >= _FEWEST) | (lane == MOST_SCORES))
+            out[i], descending = child if onward else node, descending | onward
+    for i in range(len(cells)):
+        node, count = out[i], min(counts[i], len(donors))
         start, size = nodes[node, _START], nodes[node, _STOP] - nodes[node, _START]
         # A large leaf holds only ties.
         if (count > _MOST_RANKED and size < 8 * count) or (size > _LEAF and not nodes[node, _CHILD]):

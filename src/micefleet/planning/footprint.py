@@ -19,6 +19,8 @@ _FILTER_ROW_BYTES = 250
 _TEXT_BYTES = 120
 # Python with its libraries loaded: at most, and usually.
 _BASE_BYTES, _USUAL_BASE_BYTES = 300_000_000, 255_000_000
+# What the search for shapes and groups leaves with the allocator, beside two copies of its sample's design.
+_PLANNING_ROWS, _PLANNING_ROW_BYTES = 20_000, 2_500
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
 # Below this many cells, threads mostly wait for the interpreter.
@@ -136,6 +138,7 @@ def estimate(
     texts = sum(column.dtype == "str" and not column.modelled for column in schema.columns)
     peak = _USUAL_BASE_BYTES + max(threads * on_stripe, in_memory + threads * on_block)
     peak += min(threads, geometry.stripes) * geometry.stripe_rows * texts * _TEXT_BYTES
+    peak += min(rows, _PLANNING_ROWS) * (_PLANNING_ROW_BYTES + 8 * width)
     return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
 
 

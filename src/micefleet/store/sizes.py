@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from micefleet.methods import method_named
-from micefleet.sampler.plan import Plan
+from micefleet.methods.likelihood import ROWS_PER_KEPT_PARAMETER
+from micefleet.sampler.plan import Plan, Step
 from micefleet.schema import Stripe
 from micefleet.store.arrays import TEXT, Array
 from micefleet.store.checkpoints import packed_cells
@@ -66,6 +67,17 @@ def unrounded_columns(plan: Plan) -> list[str]:
     ]
 
 
+def _curvature_bytes(step: Step) -> int:
+    """At most, of the Hessians that a checkpoint keeps for a step's likelihood and its group effects."""
+    target, scores = step.target, 0
+    if not method_named(target.method).linear:
+        scores = len(target.column.levels) - 1 if target.column.kind == "nominal" else 1
+    elif target.response:
+        scores = len(target.response.spikes)
+    sizes = [scores * len(step.slots), *[len(step.slots)] * len(step.effects)]
+    return sum(8 * size**2 for size in sizes if target.margin.observed > ROWS_PER_KEPT_PARAMETER * size)
+
+
 def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> int:
     """All that does not grow with the rows of a stripe: the plan, summaries, logs and metadata."""
     plan, arrays = prepared.plan, len(tables.arrays) + len(tables.masks) + tables.m * _LOG_ARRAYS
@@ -73,6 +85,7 @@ def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> in
     log = (sweeps + 1) * (_UPDATE_BYTES * len(plan.steps) + _PARAMETER_BYTES * parameters)
     # Each model's names, and a chain's cross-products.
     chain = log + 2 * _PARAMETER_BYTES * parameters + 8 * plan.design.width**2
+    chain += sum(map(_curvature_bytes, plan.steps.values()))
     summary = 2 * sum(margin.support.nbytes for margin in prepared.margins.values())
     kept = record_size(prepared.to_record()) + tables.stripe_count * summary
     return kept + _ARRAY_BYTES * arrays + tables.m * chain
