@@ -33,6 +33,7 @@ STORES = Path(__file__).parents[1] / "stores"
 FITTED = ["plain", "rules", "selected", "untidy"]
 APPLIED = [f"{name}-applied" for name in FITTED]
 UNFINISHED = ["unplanned", "unstarted", "midway", "midway-auto", "unwritten"]
+FORMAT_2 = pytest.mark.parametrize("unpacked", ["0.2.0"], indirect=True)
 
 
 class Crash(BaseException):
@@ -40,9 +41,9 @@ class Crash(BaseException):
 
 
 @pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
+def unpacked(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("released")
-    shutil.unpack_archive(STORES / "0.1.0.tar.xz", folder)
+    shutil.unpack_archive(STORES / f"{getattr(request, 'param', '0.1.0')}.tar.xz", folder)
     return folder
 
 
@@ -356,3 +357,27 @@ def test_an_upgraded_store_says_so_to_the_release_that_wrote_it(take):
     command("plain", m=3)
     assert json.loads(Path("plain/state/run.json").read_text())["format"] == layout.FORMAT
     assert load_record(Location.parse("plain"), "state/prepared")["format"] == layout.FORMAT
+
+
+@FORMAT_2
+@pytest.mark.parametrize("name", ["rules", "found"])
+def test_format_2_gives_what_it_gave_and_carries_on(take, name):
+    take(name, f"{name}-applied")
+    run = micefleet.open(name)
+    assert_same_results(run, name)
+    assert_same_results(micefleet.open(f"{name}-applied"), f"{name}-applied")
+    assert run.summary() == said(name)["summary"]
+    assert run.audit(start=True).to_csv() == Path("expected", name, "audit.csv").read_text()
+    assert_serves(run, name)
+    assert_same_tables(command(name, m=3), name)
+    assert command(name, "longer", sweeps=4, continue_from=name).verify().problems == []
+
+
+@FORMAT_2
+def test_an_unfinished_run_of_format_2_keeps_what_was_found(take):
+    take("midway-found")
+    run = command("midway-found")
+    assert run.summary().splitlines()[1:] == said("found")["summary"].splitlines()[1:]
+    for finding in ("square(age)", "spikes", "bill == fee + drugs", "serial correlation in visit"):
+        assert finding in run.summary()
+    assert_serves(run, "found")

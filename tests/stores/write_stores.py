@@ -1,7 +1,7 @@
 """Write `RELEASE.tar.xz`: small stores of the installed release, with their inputs and what it made of them.
 
 Run it once for a release, with that release's interpreter, and never write the archive again.
-`0.1.0.tar.xz` is from commit 39e17ac.
+`0.1.0.tar.xz` is from commit 39e17ac, which found no shapes, rules or groups, and so has no run `found`.
 """
 
 import datetime
@@ -79,6 +79,18 @@ def untidy_table(rows, seed):
     )
 
 
+def lifelike_table(rows, seed):
+    """Beyond the clinic's: patients' visits in time, a curve, a spike and an exact sum."""
+    table, random = clinic_table(rows, seed), np.random.default_rng(seed)
+    patient, visit = np.divmod(np.arange(rows), 6)
+    drift = random.normal(size=(rows // 6, 6)).cumsum(axis=1).ravel() + random.normal(0, 3, rows)[patient]
+    fee = random.normal(60 - (table.age - 50) ** 2 / 30, 2).round()
+    drugs = (random.lognormal(3, 0.5, rows) * (random.random(rows) < 0.6)).round()
+    more = pd.DataFrame({"score": drift.round(2), "fee": fee, "drugs": drugs, "bill": fee + drugs})
+    ids = {"patient": [f"p{seed}-{number}" for number in patient], "visit": visit}
+    return table.join(more.mask(random.random(more.shape) < 0.15)).assign(**ids)
+
+
 def keep_results(name, run, fitted=True):
     folder = Path("expected", name)
     folder.mkdir(parents=True)
@@ -106,6 +118,7 @@ def crash_at(stage, done):
 def write_runs():
     tables = {"clinic": clinic_table(200), "ruled": ruled_table(350, 0), "untidy": untidy_table(200, 0)}
     new = {"clinic": clinic_table(80, 1), "ruled": ruled_table(140, 1), "untidy": untidy_table(80, 1)}
+    tables["lifelike"], new["lifelike"] = lifelike_table(600, 0), lifelike_table(60, 1)
     for name, table in tables.items():
         table.to_parquet(f"{name}.parquet")
         new[name].to_parquet(f"{name}-new.parquet")
@@ -114,6 +127,7 @@ def write_runs():
         "rules": ["ruled", RULES],
         "selected": ["clinic", PLAIN | {"max_predictors": 2}],
         "untidy": ["untidy", PLAIN],
+        "found": ["lifelike", {"m": 2, "sweeps": 3}],
     }
     for name, (table, settings) in commands.items():
         run = micefleet.impute(f"{table}.parquet", name, **settings)
@@ -129,6 +143,7 @@ def write_runs():
         ("unstarted", commands["plain"], ("Imputing", 0)),
         ("midway", commands["rules"], ("Imputing", 5)),
         ("midway-auto", ["clinic", PLAIN | {"sweeps": "auto"}], ("Imputing", 14)),
+        ("midway-found", commands["found"], ("Imputing", 5)),
         ("unwritten", commands["plain"], ("Writing", 1)),
     ]:
         commands[name] = command
@@ -151,7 +166,7 @@ def write_nights(make_table):
             night.impute(workers, crash_at("Writing", 1 if day == 3 else 2))
             run = micefleet.Run(night.out)
             night.pool(run)
-            night.judge(run, micefleet.Run(night.fitted))
+            night.judge(workers, micefleet.Run(night.fitted))
             night.export(run)
             night.publish(run)
 
