@@ -110,8 +110,10 @@ def narrated(
     That is whoever gave a `progress` of their own, or began narrating further out.
     """
     with ExitStack() as stack:
-        if not (progress := progress or _narrator.get()):
-            progress = lines = ProgressLines(write or _tell_caller, eager=bool(write))
+        # A caller's own `progress` hears of that call alone, and not of any that begins within it.
+        inner = (lambda *_: None) if progress else _narrator.get()
+        if not inner:
+            inner = lines = ProgressLines(write or _tell_caller, eager=bool(write))
             stack.callback((ended := threading.Event()).set)
 
             def keep_telling() -> None:
@@ -119,5 +121,5 @@ def narrated(
                     lines.repeat()
 
             threading.Thread(target=copy_context().run, args=(keep_telling,), daemon=True).start()
-        stack.callback(_narrator.reset, _narrator.set(progress))
-        yield progress
+        stack.callback(_narrator.reset, _narrator.set(inner))
+        yield progress or inner

@@ -15,6 +15,7 @@ from micefleet.locations import Location
 from micefleet.sampler.chain import Chain
 from micefleet.store import lease
 from tests.runs import assert_same_run, contents, striped_table
+from tests.stores.write_stores import lifelike_table
 
 SETTINGS = {"m": 3, "sweeps": 4, "seed": 1, "block_rows": 150}
 
@@ -291,3 +292,11 @@ def test_a_run_that_stalls_and_is_displaced_writes_nothing_more(table, out, monk
     with pytest.raises(StoreError, match="lost its hold"):
         impute(table, out, progress=stall)
     assert {key: value for key, value in contents(out).items() if "lease" not in key} == left
+
+
+def test_a_grouped_run_with_an_equation_is_continued_as_if_it_had_not_stopped(tmp_path):
+    """Rows that are made to keep an equation must keep their groups' means too."""
+    table = lifelike_table(600, 0)
+    micefleet.impute(table, tmp_path / "short", m=1, sweeps=2)
+    continued = micefleet.impute(table, tmp_path / "long", m=1, sweeps=3, continue_from=tmp_path / "short")
+    assert_same_run(continued, micefleet.impute(table, m=1, sweeps=3))

@@ -1,5 +1,6 @@
 """The analyses that a run offers. Each is done on every completed table, and then pooled."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -37,7 +38,7 @@ lazy from micefleet.pooling.mixed_fits import MixedFit, pooled_components
 # Under this many rows, handing out the work takes longer than doing it.
 _FEW_ROWS = 5_000
 _MOST_QUANTILES = 101
-_OWN_FILES = (f"{Path(__file__).parents[1]}{os.sep}",)
+_OWN_FILES = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__.removesuffix(".py"))
 
 
 class Analyses:

@@ -90,7 +90,8 @@ def reconcile_block(block: Block, key: int) -> None:
         reconcile(system, system.unknowns, current, finely=True)
         rules.propagate(plan, system.derived, current, block.observed.noise(key, rows).branch("reconciled"))
         save((*system.unknowns, *system.derived), current)
-        block.write(range(len(plan.design.fields)), current, track=False)
+        block.write(fields := range(len(plan.design.fields)), current, track=False)
+        block.summarise(fields if len(rows) else (), track=False)
 
 
 def count_unmet(block: Block, step: Step) -> int:

@@ -3,6 +3,9 @@ import pandas as pd
 import pytest
 
 import micefleet
+from micefleet.cluster.thread_workers import ThreadWorkers
+from micefleet.pipeline import inspect
+from micefleet.settings import Settings
 from tests.runs import contents
 
 
@@ -20,13 +23,14 @@ def imputed(table, **settings):
     )
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(2000, "nearest"), (150_000, "polyreg")])
-def test_a_large_multinomial_model_is_the_default_only_with_many_rows_for_each_parameter(rows, expected):
-    full, table = towns(rows)
+def test_a_large_multinomial_model_is_the_default_only_with_many_rows_for_each_parameter():
+    full, table = towns(2000)
     run, gaps = imputed(table), table.a.isna()
-    assert set(run.audit().method) == {expected}
+    assert set(run.audit().method) == {"nearest"}
     drawn, hidden = (each.a[gaps].astype(int).corr(full.x[gaps]) for each in (run.complete(0), full))
     assert drawn == pytest.approx(hidden, abs=0.1)
+    settings = Settings(columns={name: {"kind": "nominal"} for name in "ab"}, discover=[])
+    assert inspect(towns(150_000)[1], settings, ThreadWorkers()).plan.steps["a"].target.method == "polyreg"
 
 
 def test_one_that_was_named_is_kept():
