@@ -14,7 +14,7 @@ import micefleet
 from benchmarks import peers
 from benchmarks.report import Figure, parser_for, run_parts
 
-HANDS = 3
+HANDS, M = 3, 5
 FEWEST_ROWS, MOST_COLUMNS, CELLS = 1000, 100, (60_000, 3_000_000)
 #: miceforest gets no text with more labels than this, since it would make a model for each.
 MOST_PEER_LEVELS = 64
@@ -51,10 +51,28 @@ def straight_twin(table):
     return pd.DataFrame(numbers).mask(table.isna().to_numpy()).add_prefix("x")
 
 
-def timed_run(table):
-    began = time.process_time()
-    run = micefleet.impute(table)
-    return time.process_time() - began, run
+class Late(Exception):
+    pass
+
+
+def timed_run(table, limit=np.inf):
+    """CPU seconds, the sweeps of all chains, and whether the run was stopped and its time scaled up."""
+    began, planned, reached = time.process_time(), [], []
+
+    def watch(stage, done, total):
+        if stage == "Imputing":
+            spent = time.process_time() - began
+            planned.append(spent)
+            reached[:] = planned[0] + (spent - planned[0]) * total / max(done, 1), total
+            # Only after a whole chain, so that its start counts for no more than it should.
+            if spent > limit and total / M <= done < total:
+                raise Late
+
+    try:
+        micefleet.impute(table, m=M, progress=watch)
+    except Late:
+        return *reached, True
+    return time.process_time() - began, reached[1], False
 
 
 def miceforest_sweep(table, options):
@@ -77,15 +95,17 @@ def survey(options):
     for name in options.tables or hand(options.hand):
         table = public_table(name)
         try:
-            (seconds, run), (straight, _) = timed_run(table), timed_run(straight_twin(table))
+            straight = timed_run(straight_twin(table), options.limit)[0]
+            seconds, sweeps, stopped = timed_run(table, options.limit)
         except micefleet.InputError as error:
             yield {"table": name, "refused": str(error)}
             continue
         slower.append(seconds / straight)
-        row = {"table": name, "rows": len(table), "columns": table.shape[1], "sweeps": run.sweeps}
+        row = {"table": name, "rows": len(table), "columns": table.shape[1], "sweeps": sweeps // M}
+        row["scaled up"] = "yes" * stopped
         row |= {"seconds": seconds, "against straight lines": Figure(slower[-1], "x", at_most=25)}
         if peers.available("miceforest", options) and (sweep := miceforest_sweep(table, options)):
-            faster.append(sweep * run.m * run.sweeps / seconds)
+            faster.append(sweep * sweeps / seconds)
             row["faster than miceforest by"] = Figure(faster[-1], "x", at_least=10)
         yield row
     for name, of_slower, of_faster in (("median", np.median, np.median), ("worst", max, min)):
@@ -100,4 +120,5 @@ if __name__ == "__main__":
     parser = parser_for(__doc__, parts := {"survey": survey})
     parser.add_argument("--hand", type=int, choices=range(HANDS), default=HANDS - 1)
     parser.add_argument("--tables", nargs="+", metavar="PACKAGE:NAME", help="in place of a hand")
+    parser.add_argument("--limit", type=float, default=np.inf, help="CPU seconds after which to scale a run up")
     run_parts("public", parts, parser)
