@@ -42,7 +42,7 @@ LIFELIKE = {
 
 
 def serial_share(usage):
-    """The time for which all cores but one stood idle, as a share of the work, if no others ever did."""
+    """By Amdahl's law, from how long the cores stood idle."""
     return max(CORES * usage.seconds / usage.cpu_seconds - 1, 0) / max(CORES - 1, 1)
 
 

@@ -120,5 +120,7 @@ if __name__ == "__main__":
     parser = parser_for(__doc__, parts := {"survey": survey})
     parser.add_argument("--hand", type=int, choices=range(HANDS), default=HANDS - 1)
     parser.add_argument("--tables", nargs="+", metavar="PACKAGE:NAME", help="in place of a hand")
-    parser.add_argument("--limit", type=float, default=np.inf, help="CPU seconds after which to scale a run up")
+    parser.add_argument(
+        "--limit", type=float, default=np.inf, help="CPU seconds after which to scale a run up"
+    )
     run_parts("public", parts, parser)
