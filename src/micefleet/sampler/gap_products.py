@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.numerics import kernels
+from micefleet.numerics.changing_cells import add_transpose, changing_products, fixed_cells
 from micefleet.numerics.jit import WIDE
+from micefleet.numerics.kernels import TILE_ROWS
 from micefleet.numerics.matrix import Matrix, Packed, aligned
 from micefleet.sampler.plan import Plan
 
@@ -67,12 +68,12 @@ class GapProducts:
         if name not in self.ready:
             # Chains that get here together write the same.
             cells = np.empty((len(gaps), width), np.float32)
-            kernels.fixed_cells(x.numbers, x.flags, gaps.rows, self.changing, cells)
+            fixed_cells(x.numbers, x.flags, gaps.rows, self.changing, cells)
             self.fixed[name][:] = Matrix.whole(Packed.of(cells), np.arange(width)).gram(precise=False)
             self.ready.add(name)
-        total, strips, height = aligned((width, width), np.float64), -(-width // WIDE), kernels.TILE_ROWS
+        total, strips, height = aligned((width, width), np.float64), -(-width // WIDE), TILE_ROWS
         work = aligned((strips, height, WIDE), np.float32), aligned((strips, width, WIDE), np.float32)
         room = np.empty((height * width, 2), np.int32), np.empty(height * width, np.float32)
-        kernels.changing_products(x.numbers, x.flags, gaps.rows, self.changing, (*work, *room), total)
-        kernels.add_transpose(total, self.fixed[name])
+        changing_products(x.numbers, x.flags, gaps.rows, self.changing, (*work, *room), total)
+        add_transpose(total, self.fixed[name])
         return total
