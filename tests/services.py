@@ -16,8 +16,11 @@ import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+import httpx
 
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -99,7 +102,7 @@ class Process:
         return (self.folder / "log").read_text(errors="replace")
 
     def wait_until(self, condition, what, seconds=180):
-        """Like `wait_until`, but fails at once, with the log, if the process ends first."""
+        """Like `wait_until`, but fails with the log, and at once if the process ends first."""
 
         def met():
             ended = self.popen.poll() is not None
@@ -107,7 +110,11 @@ class Process:
                 raise RuntimeError(f"{self.command} ended before {what}:\n{self.log[-4000:]}")
             return value
 
-        return wait_until(met, what, seconds)
+        try:
+            return wait_until(met, what, seconds)
+        except TimeoutError as error:
+            error.add_note(self.log[-4000:])
+            raise
 
     def kill(self):
         """SIGKILL the process and its children."""
@@ -241,6 +248,18 @@ def prefect_server(auth=None, environment=None):
         with Process(command, client | own) as process:
             process.wait_until(lambda: answers(f"{url}/health"), "the Prefect server was up")
             yield Server(process, port, url, client)
+
+
+class PrefectApi(httpx.Client):
+    """A server on SQLite answers 503 when two writes meet, and expects to be asked again."""
+
+    def __init__(self, url, auth):
+        super().__init__(base_url=url, auth=auth, timeout=60)
+
+    def request(self, *arguments, **options):
+        ask = partial(super().request, *arguments, **options)
+        answer = wait_until(lambda: (reply := ask()).status_code != 503 and reply, "Prefect's database", 60)
+        return answer.raise_for_status()
 
 
 @dataclass

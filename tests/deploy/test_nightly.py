@@ -23,7 +23,7 @@ from micefleet.locations import Location
 from micefleet.orchestration.autoscaler import in_use
 from tests.deploy.chart import Rendered
 from tests.deploy.pods import Release
-from tests.services import SECRET_KEY, clean_environment, s3_server, wait_until, webhook_receiver
+from tests.services import SECRET_KEY, PrefectApi, clean_environment, s3_server, wait_until, webhook_receiver
 
 pytestmark = pytest.mark.deploy
 
@@ -65,9 +65,7 @@ def service(tmp_path_factory):
             release=release,
             alerts=webhook.received,
             today=datetime.datetime.now(ZoneInfo(zone)).date(),
-            prefect=stack.enter_context(
-                httpx.Client(base_url=runner["PREFECT_API_URL"], auth=login, timeout=60)
-            ),
+            prefect=stack.enter_context(PrefectApi(runner["PREFECT_API_URL"], login)),
             dask=stack.enter_context(dask_client(runner)),
         )
 
@@ -88,11 +86,11 @@ def dask_client(environment):
 
 
 def ask(service, path, **body):
-    return service.prefect.post(path, json=body).raise_for_status().json()
+    return service.prefect.post(path, json=body).json()
 
 
 def deployment(service):
-    return service.prefect.get("deployments/name/micefleet/visits").raise_for_status().json()
+    return service.prefect.get("deployments/name/micefleet/visits").json()
 
 
 def begun_runs(service):
@@ -181,7 +179,7 @@ def test_a_scheduled_night_survives_a_dead_worker_and_a_broken_night_only_alerts
     scheduled, *_ = wait_until(lambda: begun_runs(service), "the schedule to fire")
     assert scheduled["auto_scheduled"]
     visits = f"deployments/{deployment(service)['id']}"
-    service.prefect.post(f"{visits}/pause_deployment").raise_for_status()
+    service.prefect.post(f"{visits}/pause_deployment")
 
     TABLE.to_parquet(tmp_path / "visits.parquet")
     plain = micefleet.impute(tmp_path / "visits.parquet", **SETTINGS)

@@ -41,7 +41,7 @@ def servers(tmp_path_factory):
             2, {"PREFECT_HOME": prefect.environment["PREFECT_HOME"]} | tripwire.environment
         ) as dask,
         services.webhook_receiver() as hook,
-        httpx.Client(base_url=prefect.url, auth=("user", "dummy-password"), timeout=60) as api,
+        services.PrefectApi(prefect.url, ("user", "dummy-password")) as api,
     ):
         environment = (
             prefect.environment | dask.environment | {"HOOK": hook.url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
@@ -66,7 +66,7 @@ def run(servers, job, *flags, code=0, **environment):
 
 
 def find(servers, kind, **filters):
-    return servers.api.post(f"/{kind}/filter", json=filters).raise_for_status().json()
+    return servers.api.post(f"/{kind}/filter", json=filters).json()
 
 
 def of_run(name):

@@ -70,18 +70,26 @@ def progress_bar(night: Night, lines: Progress) -> Iterator[Progress]:
         latest = stage, done, total
 
     def pass_on() -> None:
+        bar: Any = None
+
+        def show(percent: float) -> None:
+            nonlocal bar
+            with _optional():
+                if bar:
+                    update_progress_artifact(bar, percent)
+                else:
+                    bar = create_progress_artifact(percent, f"{night.job.name}-progress", str(night.date))
+
         shown = None
-        with _optional():
-            bar: Any = create_progress_artifact(0.0, f"{night.job.name}-progress", str(night.date))
-            while not ended.wait(_UPDATE_SECONDS):
-                if latest and latest != shown:
-                    stage, done, total = shown = latest
-                    lines(stage, done, total)
-                    first, last = _SPANS.get(stage, (0, 15))
-                    with _optional():
-                        update_progress_artifact(bar, first + (last - first) * done / max(total, 1))
-            if succeeded:
-                update_progress_artifact(bar, 100.0)
+        show(0.0)
+        while not ended.wait(_UPDATE_SECONDS):
+            if latest and latest != shown:
+                stage, done, total = shown = latest
+                lines(stage, done, total)
+                first, last = _SPANS.get(stage, (0, 15))
+                show(first + (last - first) * done / max(total, 1))
+        if succeeded:
+            show(100.0)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=(pass_on,), daemon=True)
     thread.start()

@@ -1,11 +1,14 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from micefleet import InputError
+from micefleet.orchestration import artifacts
 from micefleet.orchestration.artifacts import as_text
 from micefleet.orchestration.server import prefect_server
 from micefleet.settings.job import Job
+from tests.services import wait_until
 
 
 def test_prefect_loads_the_entry_point_and_no_parameter_changes_the_job():
@@ -34,3 +37,15 @@ def test_names_in_artifacts_make_no_markup():
         (piece,) = MarkdownIt().parseInline(as_text(name))[0].children
         assert (piece.type, piece.content) == ("text", name)
     assert as_text("y ~ age_group + pain[T.mild]") == "y ~ age_group + pain[T.mild]"
+
+
+def test_progress_is_logged_while_prefect_takes_no_artifact(monkeypatch):
+    def refuse(*_):
+        raise OSError
+
+    monkeypatch.setattr(artifacts, "create_progress_artifact", refuse)
+    monkeypatch.setattr(artifacts, "_UPDATE_SECONDS", 0.01)
+    night, lines = SimpleNamespace(job=Job(name="visits"), date="2027-01-01"), []
+    with artifacts.progress_bar(night, lambda *line: lines.append(line)) as progress:
+        progress("Imputing", 1, 4)
+        assert wait_until(lambda: lines, "a line", 10) == [("Imputing", 1, 4)]
