@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from micefleet.design.expressions import Expression
 from micefleet.design.fields import Design
 from micefleet.methods.response import Response
+from micefleet.numerics.kernels import gather
+from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise
 from micefleet.schema import Column, Kind, Margin
@@ -71,53 +74,77 @@ class Cases(NamedTuple):
     @property
     def y(self) -> np.ndarray:
         """The target's working values or level codes."""
-        return self.column.take(self.rows)
+        return gather(self.column, self.rows)
 
     def subset(self, chosen: np.ndarray | slice) -> Cases:
         return Cases(self.matrix[chosen], self.column, self.limits)
+
+    def resampled(self, key: int, halving: bool = False) -> tuple[Cases, np.ndarray]:
+        """The rows that a `bootstrap` keeps, and the copies of each."""
+        rows, copies = bootstrap(self.rows, key, halving)
+        return self._replace(matrix=Matrix(self.matrix.x, rows, self.matrix.slots)), copies
 
     def on(self, slots: np.ndarray) -> Cases:
         return Cases(replace(self.matrix, slots=slots), self.column, self.limits)
 
 
-def count_levels(levels: int, cases: Cases) -> np.ndarray:
+def _count_levels(levels: int, cases: Cases) -> np.ndarray:
     return np.bincount(cases.y, minlength=levels)
 
 
-class Training(Protocol):
+def _gram(slots: np.ndarray, cases: Cases) -> np.ndarray:
+    return cases.on(slots).matrix.gram()
+
+
+@dataclass(frozen=True)
+class Training:
     """All rows to learn from, wherever they are."""
 
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def design(self) -> Design: ...
-
-    @property
-    def slots(self) -> np.ndarray:
-        """The intercept and the predictors."""
-
-    @property
-    def rng(self) -> np.random.Generator: ...
-
-    @property
-    def memory(self) -> Record:
-        """Kept from one sweep to the next, and in checkpoints."""
-
-    @property
-    def starting(self) -> bool:
-        """True in the first round of starting values, which later updates replace."""
+    target: Target
+    design: Design
+    #: The intercept and the predictors.
+    slots: np.ndarray
+    rng: np.random.Generator
+    #: Kept from one update to the next, and in checkpoints.
+    memory: Record
+    #: True in the first round of starting values, which later updates replace.
+    starting: bool
+    #: True while some predictors may still hold starting values.
+    unsettled: bool
 
     def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         """The sum over blocks of a picklable function, on all rows or a fair sample of about this share."""
+        raise NotImplementedError
 
     def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:
         """Of the intercept, the predictors and the standardised target. Needs `Method.linear`.
 
         Also their relative error. It is 0 if `precise`; otherwise large tables may trade digits for speed.
         """
+        return self.total(partial(_gram, np.append(self.slots, self.target.slot))), 0.0
 
-    def level_counts(self) -> np.ndarray: ...
+    def level_counts(self) -> np.ndarray:
+        return self.total(partial(_count_levels, len(self.target.column.levels)))
+
+    def through(self, view: Callable[[Cases], Cases], **changes: Any) -> Training:
+        """The rows as a picklable function selects or recodes them."""
+        own = {each.name: getattr(self, each.name) for each in fields(Training)}
+        return _Viewed(**own | changes, whole=self, view=view)
+
+
+def _of_view[Summary](
+    view: Callable[[Cases], Cases], summarise: Callable[[Cases], Summary], cases: Cases
+) -> Summary:
+    return summarise(view(cases))
+
+
+@dataclass(frozen=True)
+class _Viewed(Training):
+    whole: Training
+    view: Callable[[Cases], Cases]
+
+    def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
+        return self.whole.total(partial(_of_view, self.view, summarise), share)
 
 
 @dataclass

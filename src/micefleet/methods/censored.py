@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -95,9 +96,8 @@ class Censored(Method):
         merits = np.array(
             [each.loglik + s.log_slopes(gram[0, 0], logs) for each, s in zip(optima, scales, strict=True)]
         )
-        memory["powers"] = [
-            power for power, merit in zip(powers, merits, strict=True) if merit > merits.max() - _HOPELESS
-        ]
+        if not training.starting:
+            memory["powers"] = list(compress(powers, merits > merits.max() - _HOPELESS))
         optimum = optima[chosen := int((merits + rng.gumbel(size=len(merits))).argmax())]
         # The deviation of the sharpness acts on its logarithm, and on all scores with it.
         deviation, fitted = optimum.factor.deviate(rng), optimum.parameters

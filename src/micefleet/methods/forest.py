@@ -66,7 +66,7 @@ class Forest(Method):
         return Draw(self.name, training.slots, rows, versions=self._versions)
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
-        kept, counts = bootstrap(len(cases.matrix), key)
+        kept, counts = bootstrap(np.arange(len(cases.matrix), dtype=np.int32), key)
         copies = np.zeros(len(cases.matrix), np.int8)
         copies[kept] = counts
         return cases.matrix.dense(), cases.y, copies

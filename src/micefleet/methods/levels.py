@@ -115,8 +115,11 @@ class LevelMethod(LikelihoodMethod):
         return np.log(chances[np.nan_to_num(y).astype(np.intp), np.arange(len(y))] + 1e-30)
 
     def _by_code(self, matrix: Matrix, target: Target, draw: Draw, delta: float | np.ndarray) -> np.ndarray:
-        chances = np.zeros((len(target.column.levels), len(matrix)))
-        chances[draw.codes] = self.chances(matrix, draw.drawn, draw, delta)
+        own = self.chances(matrix, draw.drawn, draw, delta)
+        if len(own) == len(target.column.levels):
+            return own
+        chances = np.zeros((len(target.column.levels), len(matrix)), own.dtype)
+        chances[draw.codes] = own
         return chances
 
 

@@ -1,6 +1,5 @@
 """What the methods fitted by Newton's method share."""
 
-from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -86,9 +85,10 @@ class LikelihoodMethod(Method):
         self, training: Training, draw: Draw, margin: np.ndarray, events: float, rarest: float
     ) -> Optimum:
         family, slopes = self.family(draw), len(draw.slots) - 1
+        shape, memory = f"{self.name} {draw.codes}", training.memory
         start: np.ndarray | Optimum = family.start(len(draw.slots), margin)
         assert isinstance(start, np.ndarray)
-        size = len(start)
+        size, earlier = len(start), memory.get("shape") == shape
         # As predictors near the events in number, the prior moves from each slope to their joint effect.
         crowding = min(max((slopes / events - 0.2) / 0.8, 0), 1)
         shrunk = np.ones(size, bool)
@@ -112,26 +112,26 @@ class LikelihoodMethod(Method):
             hold_dependent=draw.rows > 2 * slopes,
             dependent=_DEPENDENT,
         )
-        shape = f"{self.name} {size} {draw.codes}"
         share = max(max(_SAMPLE_ROWS, 40 * size) / draw.rows, _SAMPLE_EVENTS / rarest)
-        if training.memory.get("shape") == shape:
-            start = _restored(training.memory["optimum"])
-        elif share < 0.4:
+        if earlier and np.array_equal(memory["slots"], draw.slots):
+            start, share = _restored(memory["optimum"]), 1
+        elif earlier:
+            _carry_over(family, memory["optimum"]["parameters"], memory["slots"], start, draw.slots)
+        if share < 0.4:
             rough = solve(partial(evaluate, share=share), start, slope_precision=precisions(start))
-            if rough.converged and training.starting:
-                return replace(rough, loglik=rough.loglik / share)
-            if rough.converged:
-                # One cheap step on all rows, so that the costly Hessian is taken close to the optimum.
-                start = rough.parameters + share * rough.factor.solve(
-                    evaluate(rough.parameters, False).gradient
-                )
-                if np.abs(start - rough.parameters).max() > 1 or not family.admits(family.split(start)[1]):
-                    start = rough.parameters
-        for _ in range(_MOST_PRIORS):
-            start = optimum = solve(evaluate, start, slope_precision=(used := precisions(start)))
-            if not optimum.converged or (2 * precisions(optimum) >= used).all():
-                break
-        training.memory.update(shape=shape if optimum.converged else "", optimum=_kept(optimum, reusing))
+            start = rough.scaled_up(share) if rough.converged else start
+        if training.starting and isinstance(start, Optimum) and start.sampled:
+            optimum = start
+        else:
+            # A Hessian of all rows would be out of date by the next sweep. But a sample may lack a predictor.
+            sampled = training.unsettled and isinstance(start, Optimum) and _is_full_rank(family, start)
+            for _ in range(_MOST_PRIORS):
+                used = precisions(start)
+                start = optimum = solve(evaluate, start, slope_precision=used, accept_sampled=sampled)
+                if not optimum.converged or (2 * precisions(optimum) >= used).all():
+                    break
+        if not (training.starting and earlier):
+            memory.update(shape=shape * optimum.converged, slots=draw.slots, optimum=_kept(optimum, reusing))
         return optimum
 
     def linear_predictors(
@@ -165,6 +165,19 @@ class LikelihoodMethod(Method):
         if family.has_intercept:
             return np.concatenate([own.ravel(), extras])
         return np.concatenate([own[0, 1:], family.absorb(extras, own[0, 0])])
+
+
+def _is_full_rank(family: Family, optimum: Optimum) -> bool:
+    return len(optimum.factor.active) == optimum.factor.size - (not family.has_intercept)
+
+
+def _carry_over(
+    family: Family, fitted: np.ndarray, fitted_slots: np.ndarray, start: np.ndarray, slots: np.ndarray
+) -> None:
+    """Set `start` from a fit to other predictors, unless that leant on one that is now left out."""
+    (coefficients, extras), same = family.split(fitted), fitted_slots[:, None] == slots
+    if np.abs(coefficients[:, ~same.any(axis=1)]).max(initial=0) < 1:
+        start[:] = np.append(coefficients @ same, extras)
 
 
 def _kept(optimum: Optimum, with_hessian: bool) -> Record:

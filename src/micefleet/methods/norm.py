@@ -20,6 +20,7 @@ from micefleet.numerics.matrix import Matrix
 
 # In standard errors.
 _NEGLIGIBLE = 0.02
+_FAR_TAIL = -30
 
 
 class LinearMethod(Method):
@@ -92,10 +93,13 @@ class Norm(LinearMethod):
 
     def fill(self, recipients: Recipients, draw: Draw, pool: Record) -> np.ndarray:
         target = recipients.target
-        mean = np.multiply(predicted(recipients.matrix, draw), target.scale, dtype=np.float64) + target.centre
+        mean = np.multiply(predicted(recipients.matrix, draw), target.scale, dtype=np.float64)
+        mean += target.centre
         sd = draw.drawn[-1] * target.scale
         if recipients.bounds is None or sd == 0:
-            return mean + sd * recipients.noise.normal()
+            # In place, since a new array of this size costs more than the arithmetic.
+            noise = recipients.noise.normal()
+            return np.add(mean, np.multiply(noise, sd, out=noise), out=mean)
         low, high = ((bound - mean) / sd for bound in recipients.bounds)
         return mean + sd * truncated_normal(low, high, recipients.noise.uniform())
 
@@ -105,10 +109,13 @@ class Norm(LinearMethod):
 
 
 def truncated_normal(low: np.ndarray, high: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    """By inversion, in logs and in the left tail, so that far-off bounds stay accurate."""
-    from scipy.special import log_ndtr, ndtri_exp
+    """By inversion in the left tail, and in logs for far-off bounds, so that it stays accurate."""
+    from scipy.special import log_ndtr, ndtr, ndtri, ndtri_exp
 
-    flipped = low > -high
-    left, right = log_ndtr(np.where(flipped, -high, low)), log_ndtr(np.where(flipped, -low, high))
-    values = ndtri_exp(right + np.log(uniforms + (1 - uniforms) * np.exp(np.minimum(left - right, 0))))
-    return np.where(flipped, -values, values)
+    signs = np.where(low > -high, -1.0, 1.0)
+    low, high = np.minimum(signs * low, signs * high), np.maximum(signs * low, signs * high)
+    values = ndtri(uniforms * ndtr(high) + (1 - uniforms) * ndtr(low))
+    if len(far := np.flatnonzero(high < _FAR_TAIL)):
+        left, right, own = log_ndtr(low[far]), log_ndtr(high[far]), uniforms[far]
+        values[far] = ndtri_exp(right + np.log(own + (1 - own) * np.exp(np.minimum(left - right, 0))))
+    return signs * values

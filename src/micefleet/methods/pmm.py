@@ -17,7 +17,7 @@ from micefleet.methods.scores import (
     outside,
 )
 from micefleet.methods.spikes import at_spikes, fit_spikes, spike_residuals
-from micefleet.numerics.matching import bootstrap, deal_donors, nearest, nearest_in_cells, rank_donors, snap
+from micefleet.numerics.matching import cells_of, deal_donors, nearest, nearest_in_cells, rank_donors, snap
 
 DONORS = 5
 #: In residual standard deviations.
@@ -71,8 +71,7 @@ class PredictiveMeanMatching(LinearMethod):
             cases = outside(part["spikes"], cases)
         if "scores" in draw.details:
             return neighbour_donations(cases, draw, key)
-        kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY)
-        donors = cases.subset(kept)
+        donors, copies = cases.resampled(key, halving=draw.rows > _PLENTY)
         return predicted(donors.matrix, draw), copies, donors.y
 
     def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
@@ -106,8 +105,9 @@ def donor_pool(scores: np.ndarray, copies: np.ndarray, values: np.ndarray, sigma
     if len(scores) >= _CROWD:
         low, high, width = scores.min(), scores.max(), np.float32(_CELL * sigma)
         if high - low < width * len(scores) / 4:
-            cells = ((scores - low) / width).astype(np.int32)
-            values, starts = deal_donors(cells, copies, values, int((high - low) / width) + 1)
+            values, starts = deal_donors(
+                cells_of(scores, low, width), copies, values, int((high - low) / width) + 1
+            )
             return {"values": values, "starts": starts, "scale": np.array([low, high, width])}
     ranked, donors = rank_donors(scores, copies)
     return {"values": values.take(donors), "ranked": ranked}

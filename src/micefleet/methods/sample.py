@@ -3,7 +3,6 @@
 import numpy as np
 
 from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
-from micefleet.numerics.matching import bootstrap
 
 
 class Sample(Method):
@@ -18,8 +17,8 @@ class Sample(Method):
         return Draw(self.name, training.slots[:1], training.total(count_rows))
 
     def donate(self, cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
-        kept, copies = bootstrap(len(cases.matrix), key)
-        return (np.repeat(cases.subset(kept).y, copies),)
+        donors, copies = cases.resampled(key)
+        return (donors.y.repeat(copies),)
 
     def pool(self, donations: tuple[np.ndarray, ...], target: Target, draw: Draw, key: int) -> Record:
         return {"values": donations[0]}

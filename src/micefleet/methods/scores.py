@@ -15,7 +15,6 @@ from micefleet.methods.response import Response
 from micefleet.numerics import neighbours
 from micefleet.numerics.least_squares import LinearFit, least_squares, shrinking_least_squares
 from micefleet.numerics.linalg import Cholesky, varying
-from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.matrix import Matrix
 
 #: Of a target's spread: what float32 leaves of an exact fit.
@@ -123,8 +122,9 @@ def _strata(matrix: Matrix, slot: int) -> np.ndarray:
 def neighbour_donations(cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray, ...]:
     """The scores, stratum and value of each copy of a resampled donor."""
     slot = draw.details["strata"]
-    kept, copies = bootstrap(len(cases.matrix), key, halving=draw.rows > _PLENTY and not slot)
-    donors = cases.subset(kept if copies.max(initial=1) == 1 else kept.repeat(copies))
+    donors, copies = cases.resampled(key, halving=draw.rows > _PLENTY and not slot)
+    if copies.max(initial=1) > 1:
+        donors = donors.subset(np.arange(len(copies)).repeat(copies))
     return donors.matrix.scores(draw.details["scores"]).T, _strata(donors.matrix, slot), donors.y
 
 

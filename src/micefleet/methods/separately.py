@@ -1,14 +1,14 @@
 """Any method, with a model and donors of its own for each level of the `by` column."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from micefleet.design.fields import ByLevel, Design
-from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training, count_levels
+from micefleet.methods.base import Cases, Draw, Method, Recipients, Record, Target, Training
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import derive_key
 
@@ -25,35 +25,8 @@ def _counts(slot: int, levels: int, cases: Cases) -> np.ndarray:
     return np.bincount(_levels(cases.matrix, slot), minlength=levels)
 
 
-def _at_level[Summary](
-    slot: int, level: int, slots: np.ndarray, summarise: Callable[[Cases], Summary], cases: Cases
-) -> Summary:
-    return summarise(cases.subset(_levels(cases.matrix, slot) == level).on(slots))
-
-
-def _gram(slots: np.ndarray, cases: Cases) -> np.ndarray:
-    return cases.on(slots).matrix.gram()
-
-
-@dataclass(frozen=True)
-class _OneLevel:
-    whole: Training
-    level: int
-    target: Target
-    design: Design
-    slots: np.ndarray
-    rng: np.random.Generator
-    memory: Record
-    starting: bool
-
-    def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
-        return self.whole.total(partial(_at_level, self.target.by, self.level, self.slots, summarise), share)
-
-    def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:
-        return self.total(partial(_gram, np.append(self.slots, self.target.slot))), 0.0
-
-    def level_counts(self) -> np.ndarray:
-        return self.total(partial(count_levels, len(self.target.column.levels)))
+def _at_level(slot: int, level: int, slots: np.ndarray, cases: Cases) -> Cases:
+    return cases.subset(_levels(cases.matrix, slot) == level).on(slots)
 
 
 def _field(target: Target, design: Design) -> ByLevel:
@@ -85,7 +58,7 @@ class Separately(Method):
         slots = training.slots[~np.isin(training.slots, reading[1:])]
         for level, rows in enumerate(training.total(partial(_counts, target.by, len(field.levels)))):
             memory = training.memory.setdefault(f"level {level}", {})
-            own = _OneLevel(training, level, target, design, slots, training.rng, memory, training.starting)
+            own = training.through(partial(_at_level, target.by, level, slots), slots=slots, memory=memory)
             part = self.inner.fit(own) if rows >= _FEWEST_ROWS else None
             parts.append(part if part and part.method == self.inner.name else None)
         joint = None if all(parts) else self.inner.fit(training)

@@ -65,12 +65,17 @@ def changing_products(
                     places[at, 0], places[at, 1], values[at] = t * WIDE, slot * np.uint64(WIDE), tile[cell]
                     tile[cell], count = values[at] / 2, count + 1
         # A strip at a time, so that its sums stay in the nearest cache.
+        ahead, line, stop = first + TILE_ROWS, 0, min(first + 2 * TILE_ROWS, len(rows))
         for strip in range(strips):
             own, cells = sums[strip], tile[strip]
             for k in range(count):
+                if k & 7 == 0 and ahead < stop:
+                    # The next tile's rows arrive while this one is multiplied.
+                    prefetch(x, rows[ahead] * x.shape[1] + line)
+                    ahead, line = (ahead, line + WIDE) if line + WIDE < x.shape[1] else (ahead + 1, 0)
                 wide, to = load_wide(cells, places[k, 0]), places[k, 1]
                 store(own, to, multiply_add(splat(values[k], wide), wide, load_wide(own, to)))
-        if first + TILE_ROWS >= len(rows) or (first + TILE_ROWS) % (8 * TILE_ROWS) == 0:
+        if first + TILE_ROWS >= len(rows) or (first + TILE_ROWS) % (4 * TILE_ROWS) == 0:
             for i in range(width):
                 for j in range(0, width, LANES):
                     to = (j & -WIDE) * width + i * WIDE + (j & LANES)

@@ -43,8 +43,11 @@ class Derivatives(NamedTuple):
 
 
 def logistic(z: np.ndarray) -> np.ndarray:
+    chances = np.negative(z)
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-z))
+        np.exp(chances, out=chances)
+    chances += 1
+    return np.reciprocal(chances, out=chances)
 
 
 def log_logistic(z: np.ndarray) -> np.ndarray:
@@ -137,13 +140,19 @@ class Binomial(LevelFamily):
         return Derivatives(events - chance, _NONE, curvature)
 
 
-def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities, and the log of their normaliser."""
-    peak = logits.max(axis=0)
-    odds = np.exp(logits - peak)
+def _softmax(logits: np.ndarray) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
+    """From the log odds of the other levels against the first: all chances, and their log normaliser."""
+    odds, peak = np.empty((len(logits) + 1, logits.shape[1]), logits.dtype), np.zeros(1, logits.dtype)
+    if not logits.max(initial=0) < _SAFE_LOGIT:
+        # Only in the rows that need it, since no row's chances may depend on the others.
+        peak = np.where((peak := logits.max(axis=0)) < _SAFE_LOGIT, 0, peak)
+        logits = logits - peak
+    odds[0] = np.exp(-peak)
+    np.exp(logits, out=odds[1:])
     # Level by level, because NumPy would add a single row in another order.
     normaliser = sum(odds[1:], odds[0])
-    return odds / normaliser, peak + np.log(normaliser)
+    odds /= normaliser
+    return odds, lambda: peak + np.log(normaliser)
 
 
 @dataclass(frozen=True)
@@ -155,22 +164,16 @@ class Multinomial(LevelFamily):
         return self.levels - 1
 
     def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
-        return _softmax(np.concatenate([np.zeros_like(eta[:1]), eta]))[0]
+        return _softmax(eta)[0]
 
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
-        peak: np.ndarray | float = 0.0
-        if np.abs(eta).max(initial=0) < _SAFE_LOGIT:
-            chances = np.exp(eta)
-            normaliser = sum(chances[1:], 1 + chances[0])
-        else:
-            chances = np.exp(eta - (peak := eta.max(axis=0, initial=0)))
-            normaliser = sum(chances, np.exp(-peak))
-        chances /= normaliser
+        every, log_normaliser = _softmax(eta)
+        chances = every[1:]
         seen = self._indicators(y)[1:]
 
         def curvature(weights: np.ndarray | None = None) -> Curvature:
             return Curvature(
-                total(eta * seen, weights) - total(peak + np.log(normaliser), weights),
+                total(eta * seen, weights) - total(log_normaliser(), weights),
                 lambda s, t: chances[s] * ((s == t) - chances[t]),
             )
 
@@ -218,38 +221,27 @@ class ProportionalOdds(OrdinalFamily):
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
         cuts = np.concatenate([[-np.inf], extras, [np.inf]])
         squeeze = 1 / np.expm1(np.minimum(cuts[1:] - cuts[:-1], 700))
-        codes, sides, sums = y.astype(np.intp), np.empty((2, len(y)), eta.dtype), np.zeros((3, self.levels))
-        _tails(_odds(eta[0]), codes, np.exp(np.minimum(cuts, 700)), sides, sums)
+        odds = _odds(eta[0]), y, np.exp(np.minimum(cuts, 700))
+        sides, sums = np.empty((2, len(y)), eta.dtype), np.zeros((3, self.levels))
+        _tails(*odds, sides, sums)
         above, below = sides
         counts, as_upper, as_lower = sums[0], sums[1] + sums[0] * squeeze, sums[2] + sums[0] * squeeze
 
         def curvature(weights: np.ndarray | None = None) -> Curvature:
-            upper, lower = bends = sides * (1 - sides)
-            sizes = counts if weights is None else np.bincount(codes, weights, self.levels)
+            upper, lower = sides * (1 - sides)
+            sizes = counts if weights is None else np.bincount(y.astype(np.intp), weights, self.levels)
             seen, coupling = self._indicators(y), sizes * squeeze * (1 + squeeze)
-            by_upper, by_lower = (
-                np.bincount(codes, side if weights is None else side * weights, self.levels) + coupling
-                for side in bends
-            )
-            information = (
-                np.diag(by_upper[:-1] + by_lower[1:])
-                - np.diag(coupling[1:-1], 1)
-                - np.diag(coupling[1:-1], -1)
-            )
-            narrow = cuts.astype(eta.dtype)
-            within = log_logistic(narrow[1:].take(codes) - eta[0]) + log_logistic(
-                eta[0] - narrow[:-1].take(codes)
-            )
             mixed = -(seen[:-1] * upper + seen[1:] * lower)
+            own = coupling[:-1] + coupling[1:] - [total(each, weights) for each in mixed]
             return Curvature(
-                total(within, weights) - sizes @ np.log1p(squeeze),
+                -_surprise(*odds, _NONE if weights is None else weights) - sizes @ np.log1p(squeeze),
                 lambda s, t: upper + lower,
                 mixed,
-                information,
+                np.diag(own) - np.diag(coupling[1:-1], 1) - np.diag(coupling[1:-1], -1),
             )
 
         def by_row() -> np.ndarray:
-            seen, (upper, lower) = self._indicators(y), sides + squeeze.take(codes)
+            seen, (upper, lower) = self._indicators(y), sides + squeeze.take(y.astype(np.intp))
             return seen[:-1] * upper - seen[1:] * lower
 
         return Derivatives((below - above)[None], as_upper[:-1] - as_lower[1:], curvature, by_row)
@@ -275,6 +267,18 @@ def _tails(
         sums[2, level] += below
 
 
+@kernel
+def _surprise(odds: np.ndarray, codes: np.ndarray, cuts: np.ndarray, weights: np.ndarray) -> float:
+    """Minus the sum of log F(upper) (1 - F(lower)). Unweighted rows share a logarithm among several."""
+    logs, product = 0.0, 1.0
+    for i in range(len(odds)):
+        level = np.uint64(codes[i])
+        product *= (1 + odds[i] / cuts[level + np.uint64(1)]) * (1 + cuts[level] / odds[i])
+        if len(weights) or product > 1e8:
+            logs, product = logs + np.log(product) * (weights[i] if len(weights) else 1.0), 1.0
+    return logs + np.log(product)
+
+
 @dataclass(frozen=True)
 class AdjacentCategory(OrdinalFamily):
     """log P(Y = k) / P(Y = 0) = alpha_k + k x'beta."""
@@ -283,7 +287,7 @@ class AdjacentCategory(OrdinalFamily):
         return extras + intercept * np.arange(1, self.levels)
 
     def _logits(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
-        return np.concatenate([[0.0], extras])[:, None] + np.arange(self.levels)[:, None] * eta
+        return extras[:, None] + np.arange(1, self.levels)[:, None] * eta
 
     def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
         return _softmax(self._logits(eta, extras))[0]
@@ -298,7 +302,7 @@ class AdjacentCategory(OrdinalFamily):
             mixed = chances * (ranks[:, None] - expected)
             information = np.diag(chances[1:].sum(axis=1)) - chances[1:] @ chances[1:].T
             return Curvature(
-                total(logits * seen) - total(log_normaliser),
+                total(logits * seen[1:]) - total(log_normaliser()),
                 lambda s, t: ranks @ mixed,
                 mixed[1:],
                 information,

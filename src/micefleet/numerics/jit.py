@@ -36,7 +36,7 @@ def _operation(definition: Callable[..., Any]) -> Any:
 
 
 class _Vector(types.Type):
-    def __init__(self, dtype: types.Float, lanes: int = LANES) -> None:
+    def __init__(self, dtype: types.Number, lanes: int = LANES) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(name=f"Vector({dtype}, {lanes})")
 
@@ -165,7 +165,8 @@ def like(_: Any, array: Any, vector: Any) -> Any:
 
 @_operation
 def plus(_: Any, left: Any, right: Any) -> Any:
-    return left(left, left), lambda context, builder, signature, args: builder.fadd(*args)
+    name = "fadd" if isinstance(left.dtype, types.Float) else "add"
+    return left(left, left), lambda context, builder, signature, args: getattr(builder, name)(*args)
 
 
 @_operation

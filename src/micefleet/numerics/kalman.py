@@ -181,10 +181,12 @@ def _truncated(low: float, high: float) -> tuple[float, float]:
     sign = -1.0 if low > -high else 1.0
     low, high = (-high, -low) if sign < 0 else (low, high)
     low, high = max(low, -40.0), min(high, 40.0)
-    chance = 0.5 * (math.erfc(-high * 0.5**0.5) - math.erfc(-low * 0.5**0.5))
+    chance, left, right = 0.5 * math.erfc(-high * 0.5**0.5), 0.0, math.exp(-0.5 * high * high)
+    # Most intervals are open on this side.
+    if low > -40:
+        chance, left = chance - 0.5 * math.erfc(-low * 0.5**0.5), math.exp(-0.5 * low * low)
     if not chance > 1e-200:
         return sign * high, 1.0
-    left, right = math.exp(-0.5 * low * low), math.exp(-0.5 * high * high)
     scale = (2 * math.pi) ** -0.5 / chance
     mean = (left - right) * scale
     return sign * mean, min(max(mean * mean - (low * left - high * right) * scale, _LEAST_NEWS), 1.0)

@@ -35,6 +35,8 @@ TILE_ROWS = 64
 _AHEAD = 64
 _LINE = 16
 RUN = 256
+# Fewer are not worth compiling a kernel for.
+_MANY_ROWS = 4096
 
 
 @inlined
@@ -322,6 +324,21 @@ def take(x: np.ndarray, flags: np.ndarray, rows: np.ndarray, slots: np.ndarray, 
 
 
 @kernel
+def _gather(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(rows)):
+        out[i] = values[np.uint64(rows[i])]
+
+
+def gather(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`values[rows]`, several times faster than NumPy for many rows."""
+    if len(rows) < _MANY_ROWS:
+        return values.take(rows)
+    out = np.empty(len(rows), values.dtype)
+    _gather(values, rows, out)
+    return out
+
+
+@kernel
 def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray) -> None:
     """out = (values - centre) / scale, 0 for NaN, and small enough that its squares fit in float32."""
     for i in range(len(values)):
@@ -363,15 +380,24 @@ def transpose(by_slot: np.ndarray, x: np.ndarray) -> None:
                 x[np.uint64(row), slot] = by_slot[slot, np.uint64(row)]
 
 
+#: For each byte, the places of its bits that are set, and then the others.
+_SET_FIRST = np.argsort(~np.arange(256)[:, None] >> np.arange(8) & 1, kind="stable").astype(np.int32)
+
+
 @kernel
-def _list_true(mask: np.ndarray, rows: np.ndarray) -> int:
+def _list_true(words: np.ndarray, mask: np.ndarray, places: np.ndarray, rows: np.ndarray) -> int:
+    """`words` is `mask`, eight cells to each. One product packs those into a byte, and another adds them."""
     found = 0
-    for row in range(len(mask)):
-        rows[np.uint64(found)] = row
+    for i in range(len(words)):
+        own = load(places, (words[i] * np.uint64(0x0102040810204080) >> np.uint64(56)) * np.uint64(LANES))
+        store(rows, found, plus(own, splat(8 * i, own)))
+        found += np.intp(words[i] * np.uint64(0x0101010101010101) >> np.uint64(56))
+    for row in range(8 * len(words), len(mask)):
+        rows[found] = row
         found += mask[row]
     return found
 
 
 def true_rows(mask: np.ndarray) -> np.ndarray:
     rows = np.empty(len(mask), np.int32)
-    return rows[: _list_true(mask, rows)]
+    return rows[: _list_true(mask[: len(mask) & -8].view("<u8"), mask, _SET_FIRST, rows)]

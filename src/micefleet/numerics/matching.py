@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from micefleet.numerics.jit import WIDE, count_below, inlined, kernel, load_wide, splat
+from micefleet.numerics.kernels import next_slot
 from micefleet.numerics.noise import random_bits
 
 # Poisson(1) counts by inversion of twelve random bits.
@@ -15,36 +16,38 @@ _MOST_COPIES = 8
 
 
 @kernel
-def _bootstrap(key: np.uint64, table: np.ndarray, kept: np.ndarray, copies: np.ndarray) -> int:
+def _bootstrap(
+    key: np.uint64, rows: np.ndarray, table: np.ndarray, kept: np.ndarray, copies: np.ndarray
+) -> int:
     found, bits = 0, np.uint64(0)
-    for i in range(len(kept)):
+    for i in range(len(rows)):
         bits = bits >> np.uint64(16) if i & 3 else random_bits(key, np.uint64(i))
         count = table[bits & np.uint64(4095)]
-        kept[np.uint64(found)], copies[np.uint64(found)] = i, count
+        kept[np.uint64(found)], copies[np.uint64(found)] = rows[i], count
         found += count > 0
     return found
 
 
 @kernel
-def _halve(key: np.uint64, kept: np.ndarray) -> int:
+def _halve(key: np.uint64, rows: np.ndarray, kept: np.ndarray) -> int:
     found = 0
-    for first in range(0, len(kept), 64):
-        bits = random_bits(key, np.uint64(first))
-        for i in range(first, min(first + 64, len(kept))):
-            kept[np.uint64(found)] = i
-            found += bool(bits & np.uint64(1))
-            bits >>= np.uint64(1)
+    for first in range(0, len(rows), 64):
+        bits = random_bits(key, np.uint64(first)) >> np.uint64(max(first + 64 - len(rows), 0))
+        while bits:
+            place, bits = next_slot(bits, first >> 6)
+            kept[np.uint64(found)] = rows[place]
+            found += 1
     return found
 
 
-def bootstrap(size: int, key: int, halving: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `size` rows a resample keeps, and how many times each.
+def bootstrap(rows: np.ndarray, key: int, halving: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Which of these rows a resample keeps, and how many times each.
 
     The counts are Poisson, and independent, so blocks that resample by themselves give one bootstrap of
     the table. With `halving`, a random half is kept once each, which varies just as much for less work.
     """
-    kept, copies = np.empty(size, np.intp), np.ones(size, np.int8)
-    found = _halve(np.uint64(key), kept) if halving else _bootstrap(np.uint64(key), _COUNTS, kept, copies)
+    kept, copies, bits = np.empty_like(rows), np.ones(len(rows), np.int8), np.uint64(key)
+    found = _halve(bits, rows, kept) if halving else _bootstrap(bits, rows, _COUNTS, kept, copies)
     return kept[:found], copies[:found]
 
 
@@ -139,6 +142,18 @@ def nearest(ranked: np.ndarray, scores: np.ndarray, count: int, uniforms: np.nda
 
 
 @kernel
+def _cells(scores: np.ndarray, low: np.float32, width: np.float32, out: np.ndarray) -> None:
+    for i in range(len(scores)):
+        out[i] = np.int32((scores[i] - low) / width)
+
+
+def cells_of(scores: np.ndarray, low: np.float32, width: np.float32) -> np.ndarray:
+    cells = np.empty(len(scores), np.int32)
+    _cells(scores, low, width, cells)
+    return cells
+
+
+@kernel
 def _deal(
     cells: np.ndarray, copies: np.ndarray, values: np.ndarray, ends: np.ndarray, out: np.ndarray
 ) -> None:
@@ -152,8 +167,8 @@ def _deal(
         at = ends[following]
         ends[following] = at + copies[i]
         out[np.uint64(at)] = values[i]
-        for copy in range(1, copies[i]):
-            out[np.uint64(at + copy)] = values[i]
+        if copies[i] > 1:
+            out[at : at + copies[i]] = values[i]
 
 
 def deal_donors(

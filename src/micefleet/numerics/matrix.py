@@ -112,26 +112,35 @@ class Matrix:
         kernels.take(self.x.numbers, self.x.flags, self.rows, self.slots, out)
         return out
 
-    def compact(self) -> Matrix:
+    def compact(self, for_gram: bool = False) -> Matrix:
         """Kernels read whole rows, so a few columns of a very wide design are better copied out."""
-        return self._copied() if 8 * padded(len(self.slots)) < self.x.width else self
+        few = 8 * padded(len(self.slots)) < self.x.width
+        return self._copied() if few or (for_gram and self._quickest_gram(False) == "copied") else self
 
     def _copied(self) -> Matrix:
         return Matrix.whole(Packed.of(self.dense(padded(len(self.slots)))), np.arange(len(self.slots)))
 
+    def _quickest_gram(self, precise: bool) -> str:
+        width = padded(int(self.slots.max()) + 1)
+        costs = {
+            "dense": _dense_cost(width, precise),
+            "sparse": _dense_cost(min(self.x.numbers.shape[1], width), precise) + self._flags_cost(width),
+            "copied": _COPY_COST * len(self.slots) + _dense_cost(padded(len(self.slots)), precise),
+        }
+        return min(costs, key=costs.__getitem__)
+
     def gram(self, weights: np.ndarray | None = None, *, precise: bool = True) -> np.ndarray:
         """X' W X. If not `precise` it is twice as fast on a float32 design, and good to about 7 digits."""
+        if (way := self._quickest_gram(precise)) == "copied":
+            return self._copied().gram(weights, precise=precise)
         x, width = self.x, padded(int(self.slots.max()) + 1)
         numbers = min(x.numbers.shape[1], width)
-        dense, sparse = _dense_cost(width, precise), _dense_cost(numbers, precise) + self._flags_cost(width)
-        if _COPY_COST * len(self.slots) + _dense_cost(padded(len(self.slots)), precise) < min(dense, sparse):
-            return self._copied().gram(weights, precise=precise)
         total = aligned((width, padded(width, WIDE)), np.float64)
         tiles = aligned((2 * kernels.TILE_ROWS * total.shape[1],), np.float64 if precise else self._dtype)
         cells = x.numbers, x.flags, self.rows, self._cast(_NO_WEIGHTS if weights is None else weights)
-        if sparse < dense:
+        if way == "sparse":
             kernels.flag_products(*cells, (np.empty(width, np.uint64), np.empty(numbers)), total)
-        kernels.gram(*cells, numbers if sparse < dense else width, tiles, total)
+        kernels.gram(*cells, numbers if way == "sparse" else width, tiles, total)
         every = len(self.slots) == width and self.slots.tobytes() == np.arange(width).tobytes()
         return total[:, :width] if every else submatrix(total, self.slots)
 

@@ -1,7 +1,7 @@
 """Maximum likelihood from sums over blocks of rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -31,9 +31,12 @@ def likelihood_sums(
     family: Family, matrix: Matrix, y: np.ndarray, parameters: np.ndarray, curvature: bool
 ) -> Sums:
     """The first column of `matrix` is the intercept. `hessian` is of the negative log likelihood."""
-    tiles = matrix.tiles(2 * family.scores**2 * curvature)
     return reduce(
-        add, (tile_sums(family, matrix[tile].compact(), y[tile], parameters, curvature) for tile in tiles)
+        add,
+        (
+            tile_sums(family, matrix[tile].compact(curvature), y[tile], parameters, curvature)
+            for tile in matrix.tiles(2 * family.scores**2 * curvature)
+        ),
     )
 
 
@@ -89,6 +92,13 @@ class Optimum:
     contraction: float = 1.0
     passes: int = 0
     converged: bool = True
+    #: Whether the Hessian was scaled up from a sample of the rows.
+    sampled: bool = False
+
+    def scaled_up(self, share: float) -> Optimum:
+        """From a sample of this share of the rows."""
+        factor = replace(self.factor, scale=self.factor.scale * share**0.5)
+        return replace(self, factor=factor, loglik=self.loglik / share, contraction=1.0, sampled=True)
 
 
 def maximise(
@@ -99,6 +109,7 @@ def maximise(
     tolerance: float,
     slope_precision: float | np.ndarray = 0.0,
     reuse_hessian: bool = False,
+    accept_sampled: bool = False,
     hold_dependent: bool = True,
     dependent: float = DEPENDENT,
 ) -> Optimum:
@@ -116,6 +127,9 @@ def maximise(
         Of a normal prior on each slope: one number, or one for each parameter.
     reuse_hessian
         Take steps from the gradient alone while they converge fast.
+    accept_sampled
+        Let the fit end on a sample's Hessian. If false, that serves one step, so that the costly one is
+        taken close to the optimum.
     hold_dependent
         Hold at zero every column that repeats others. If false, hold only constant ones, and leave the
         rest to the prior.
@@ -170,9 +184,11 @@ def maximise(
 
         near = np.abs(parameters - known.anchor).max() < _HESSIAN_REACH
         left_behind = reach if fresh else max(reach, 1.2 * contraction)
-        if near and size * min(left_behind, 1) < tolerance:
-            return Optimum(parameters, known.factor, known.anchor, known.loglik, contraction, passes)
-        if not (near and reuse_hessian):
+        if known.sampled and not accept_sampled:
+            known = None
+        elif (near or fresh) and size * min(left_behind if near else 1, 1) < tolerance:
+            return replace(known, parameters=parameters, contraction=contraction, passes=passes)
+        elif not (near and reuse_hessian):
             known = None
 
     assert best is not None

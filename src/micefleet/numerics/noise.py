@@ -108,9 +108,21 @@ class Noise:
         return Noise(derive_key(self.key, "branch", name), self.identities[chosen])
 
 
+@kernel
+def _pick(weights: np.ndarray, uniforms: np.ndarray, work: np.ndarray, levels: np.ndarray) -> None:
+    """`work` has two rows of zeros, and `levels` is zeros."""
+    totals, boundaries = work[0], work[1]
+    for level in range(len(weights)):
+        for i in range(len(levels)):
+            totals[i] += weights[level, i]
+    for level in range(len(weights) - 1):
+        for i in range(len(levels)):
+            boundaries[i] += weights[level, i]
+            levels[i] += boundaries[i] <= uniforms[i] * totals[i]
+
+
 def pick_levels(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """For each column of `weights`, shape (levels, rows), the level whose interval holds the uniform."""
-    boundaries = np.array(weights, np.float64)
-    for level in range(1, len(boundaries)):
-        boundaries[level] += boundaries[level - 1]
-    return (boundaries[:-1] <= uniforms * boundaries[-1]).sum(axis=0)
+    levels = np.zeros(len(uniforms), np.intp)
+    _pick(np.ascontiguousarray(weights), uniforms, np.zeros((2, len(levels))), levels)
+    return levels

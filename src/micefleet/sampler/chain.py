@@ -3,16 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count, islice
 from typing import Any, Protocol
 
 import numpy as np
 
-from micefleet.design.fields import Design
-from micefleet.methods import Cases, Draw, Record, Target, method_for, method_named
+from micefleet.methods import Cases, Draw, Record, Training, method_for, method_named
 from micefleet.methods.analysis import draw_analysis
-from micefleet.methods.base import count_levels
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.effects import EffectsQuery, draw_mixed_model, most_passes
@@ -165,10 +162,17 @@ class Chain:
     def _training(
         self, step: Step, owner: str, rng: np.random.Generator, sweep: int, repeat: int
     ) -> _Training:
-        starting = not (sweep or repeat)
-        completed = step.fits_completed and bool(sweep or self.plan.rules[step.name].censored)
-        memory = {} if starting else self._memories.setdefault(owner, {})
-        return _Training(self, step.target, self.plan.design, step.slots, rng, memory, starting, completed)
+        return _Training(
+            step.target,
+            self.plan.design,
+            step.slots,
+            rng,
+            self._memories.setdefault(owner, {}),
+            starting=not (sweep or repeat),
+            unsettled=sweep < 2 and bool(self.plan.changing[step.slots].any()),
+            chain=self,
+            completed=step.fits_completed and bool(sweep or self.plan.rules[step.name].censored),
+        )
 
     def flush(self) -> None:
         if self._pending:
@@ -225,14 +229,8 @@ def _quick_gram(cases: Cases) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Training:
+class _Training(Training):
     chain: Chain
-    target: Target
-    design: Design
-    slots: np.ndarray
-    rng: np.random.Generator
-    memory: Record
-    starting: bool
     completed: bool
 
     def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
@@ -254,5 +252,5 @@ class _Training:
             or plan.fences
             or plan.rules[column.name].gate
         ):
-            return self.total(partial(count_levels, len(column.levels)))
+            return super().level_counts()
         return self.target.margin.counts

@@ -29,6 +29,7 @@ _CANDIDATE_BYTES = 1 << 25
 _OUT_OF_BOUNDS = rules.BROKEN**3
 # A level that was never observed is drawn only where every other breaks a rule.
 _UNSEEN = rules.BROKEN // 2
+_NO_CHANCE = np.float64(1e-200)
 # In standard deviations: how far from the edge of a guard a value is tried.
 _PAST_EDGE = np.array([0, *(sign * 8.0**-power for power in (1, 2, 3, 5) for sign in (1, -1))])
 
@@ -205,7 +206,7 @@ class Drawing:
         self._count_unmet(fewest)
         if (weights := self.level_weights) is not None:
             logs[: len(weights)] += np.log(weights)[:, None] * free
-        return (chances + 1e-200) * np.exp(logs - logs.max(axis=0))
+        return (chances + _NO_CHANCE) * np.exp(logs - logs.max(axis=0))
 
     def expected_and_revealed(self, rows: np.ndarray, noise: Noise) -> np.ndarray | None:
         """Shape (2, levels): the rows expected at each level, and those that the rules put there."""
@@ -213,9 +214,12 @@ class Drawing:
         if chances is None:
             return None
         logs, free, _ = self._log_acceptances(rows)
-        revealed = ((chances + 1e-200) * np.isfinite(logs))[:, ~free]
+        revealed = ((chances + _NO_CHANCE) * np.isfinite(logs))[:, ~free]
         return np.array(
-            [chances.sum(axis=1), (revealed / np.maximum(revealed.sum(axis=0), 1e-300)).sum(axis=1)]
+            [
+                chances.sum(axis=1, dtype=np.float64),
+                (revealed / np.maximum(revealed.sum(axis=0), 1e-300)).sum(axis=1),
+            ]
         )
 
     def _reject_and_redraw(self, values: np.ndarray, rows: np.ndarray, noise: Noise) -> None:

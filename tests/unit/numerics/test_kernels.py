@@ -141,7 +141,7 @@ def test_a_rows_noise_does_not_depend_on_the_other_rows():
 
 @pytest.mark.parametrize("halving", [False, True])
 def test_resampling_weights_vary_as_a_bootstraps_do(halving):
-    kept, copies = bootstrap(200_000, 3, halving)
+    kept, copies = bootstrap(np.arange(200_000, dtype=np.int32), 3, halving)
     weights = np.bincount(kept, copies, 200_000)
     assert (weights / weights.mean()).var() == pytest.approx(1, abs=0.02)
 
