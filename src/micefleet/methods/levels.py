@@ -21,6 +21,8 @@ MOST_LEVELS = 64
 # parameter is all but separated: it takes many steps to fit, and then predicts no better than donors do.
 _CHEAP_PARAMETERS, _ROWS_PER_PARAMETER = 300, 100
 _NUDGE = 0.01
+# A sample with so many rows at the rarest level shows how far noise in the slopes inflates it.
+_COUNTED_EVENTS = 500
 # In standard errors of a count.
 _FARTHEST = 4
 # In log odds: about what a level seen once leaves unknown.
@@ -72,17 +74,17 @@ class LevelMethod(LikelihoodMethod):
         count moves by its first-order term alone.
         """
         family = self.family(draw)
-        baseline = family.baseline(len(draw.slots))
+        baseline, share = family.baseline(len(draw.slots)), min(_COUNTED_EVENTS / margin.min(), 1)
 
         def expected(*candidates: np.ndarray) -> np.ndarray:
-            return training.total(partial(_expected_counts, self, draw, candidates)) + 1e-12
+            return training.total(partial(_expected_counts, self, draw, candidates), share) / share + 1e-12
 
         fitted, nudged, reached = expected(
             draw.fitted, self.displaced(draw, _NUDGE * deviation, margin), draw.drawn
         )
         reach = _FARTHEST / np.sqrt(margin)
         wanted = fitted * np.exp(np.clip(np.log(nudged / fitted) / _NUDGE, -reach, reach))
-        wanted *= draw.rows / wanted.sum()
+        wanted *= fitted.sum() / wanted.sum()
         best, least = draw.drawn, np.inf
         for _ in range(30):
             misses = np.abs(reached - wanted)

@@ -267,10 +267,9 @@ class Block:
         return self.observed.fittable is None and not self.observed.portable
 
     def rest(self) -> None:
-        if self._sums and not (
-            isinstance(self.space, Memory) and len(self.x) >= KEPT_SUMS_ROWS * len(self.groups.starts[-1])
-        ):
-            self._sums = None
+        if self._sums and self.plan.blocks > 1:
+            small = len(self.x) >= KEPT_SUMS_ROWS * len(self.groups.starts[-1])
+            self._sums = self._sums if small and isinstance(self.space, Memory) else None
         self.observed.space.rest()
         self.space.rest()
 

@@ -7,7 +7,7 @@ import numpy as np
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import Matrix, Packed
 
-#: With fewer rows to a group, the sums take too much memory to keep from one step to the next.
+#: With fewer rows to a group, the sums of all blocks take too much memory to keep between steps.
 KEPT_SUMS_ROWS = 8
 
 
