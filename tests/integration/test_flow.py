@@ -128,7 +128,7 @@ def test_a_night_is_published_once(servers, alerts, tmp_path):
 def test_bad_input_alerts_without_its_values_and_is_not_retried(servers, alerts, tmp_path):
     table = gappy_table().astype({"pain": object}).replace({"pain": {"severe": "Jane Roe"}})
     deliver(tmp_path, "2027-01-01", table)
-    log = run(servers, write_job(tmp_path, "bad", alerts=ALERTS), "--date", "2027-01-01", code=2)
+    log = run(servers, write_job(tmp_path, "bad", wait={}, alerts=ALERTS), "--date", "2027-01-01", code=2)
     assert log.splitlines()[-1].startswith("micefleet: Column 'pain' has [value withheld] in row")
     assert "Roe" not in log + json.dumps([find(servers, kind) for kind in ("logs", "task_runs", "flow_runs")])
     assert [(alert["job"], alert["date"], alert["alert"]) for alert in alerts] == [
@@ -137,6 +137,17 @@ def test_bad_input_alerts_without_its_values_and_is_not_retried(servers, alerts,
     assert "Roe" not in json.dumps(alerts)
     assert task_runs(servers, "bad-2027-01-01", "night")["night"]["run_count"] == 1
     assert [path.parent.name for path in files(tmp_path / "out")] == ["_runs"]
+
+
+def test_a_night_that_is_refused_at_once_is_a_failed_run(servers, alerts, tmp_path):
+    log = run(servers, write_job(tmp_path, "absent", alerts=ALERTS), "--date", "2027-01-01", code=2)
+    (failed,) = find(servers, "flow_runs", **of_run("absent-2027-01-01"))
+    assert (failed["state_type"], failed["run_count"]) == ("FAILED", 0)
+    assert failed["state"]["message"] in log
+    assert servers.api.get(f"/flows/{failed['flow_id']}").json()["name"] == "micefleet"
+    assert [(alert["alert"], alert["run_url"].rpartition("/")[2]) for alert in alerts] == [
+        ("input-refused", failed["id"])
+    ]
 
 
 def test_a_backfill_goes_past_a_failed_gate(servers, alerts, tmp_path):

@@ -12,7 +12,6 @@ from uuid import uuid4
 import prefect
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run as this_run
-from prefect.settings import get_current_settings
 from prefect_dask import PrefectDaskClient
 
 from micefleet.cluster import Workers, connect
@@ -21,7 +20,7 @@ from micefleet.cluster.dask_internals import connection_of
 from micefleet.cluster.thread_workers import machine_cores
 from micefleet.errors import InputError, QualityError, StoreError, listed
 from micefleet.logs import narrated
-from micefleet.orchestration import alerts, artifacts, calendar, gates
+from micefleet.orchestration import alerts, artifacts, calendar, gates, history
 from micefleet.orchestration.jobs import require_runnable
 from micefleet.orchestration.ledger import Ledger
 from micefleet.orchestration.night import Night
@@ -53,8 +52,8 @@ def job_flow(job: Job) -> prefect.Flow[..., None]:
     interrupted: Any = partial(alert_interruption, job)
     return prefect.Flow(
         nightly,
-        name="micefleet",
-        flow_run_name=lambda: f"{job.name}-{_date(job, this_run.parameters.get('date'))}",
+        name=history.FLOW_NAME,
+        flow_run_name=lambda: history.run_name(job, _date(job, this_run.parameters.get("date"))),
         persist_result=False,
         retries=0,
         timeout_seconds=job.deadline_seconds,
@@ -237,6 +236,4 @@ def alert_interruption(job: Job, flow: Any, flow_run: Any, state: Any) -> None:
 
 
 def _alert(job: Job, date: datetime.date, run_id: Any, kind: str, message: str) -> None:
-    pages = get_current_settings().ui_url
-    link = f"{pages}/runs/flow-run/{run_id}" if pages and "@" not in pages else None
-    alerts.send(job.alerts, alerts.Alert(job.name, date.isoformat(), kind, message, link))
+    alerts.send(job.alerts, alerts.Alert(job.name, date.isoformat(), kind, message, history.link_to(run_id)))

@@ -1,4 +1,4 @@
-"""Answers for one night that need neither Prefect nor Dask, which take many seconds to start."""
+"""Answers for one night that need neither a flow nor Dask, which take many seconds to start."""
 
 import datetime
 import logging
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from micefleet.cluster.thread_workers import ThreadWorkers
 from micefleet.errors import InputError, StoreError
-from micefleet.orchestration import alerts
+from micefleet.orchestration import alerts, history
 from micefleet.orchestration.contract import check_input
 from micefleet.orchestration.night import Night
 from micefleet.pipeline.preflight import open_input
@@ -24,14 +24,13 @@ log = logging.getLogger("micefleet")
 def is_settled(job: Job, date: datetime.date, overwrite: bool) -> bool:
     """Whether the night is published and has nothing left to do. Raises InputError if it is refused."""
     night = Night(job, date, overwrite, log.info)
-    # A query would have to be run to tell, and a fault of storage is the flow's to try again.
+    # A query would have to be run to tell, and a fault of storage or of Prefect is the flow's to handle.
     with suppress(StoreError):
         if is_database(night.input):
             return False
         if night.partition.entry() and not overwrite:
             return _is_published(night)
-        # With a server of the user's own, a refusal belongs in its history.
-        if not (job.wait or job.alerts.blocks or os.environ.get("PREFECT_API_URL")):
+        if not (job.wait or job.alerts.blocks):
             _refuse_if_unusable(night)
     return False
 
@@ -56,7 +55,13 @@ def _refuse_if_unusable(night: Night) -> None:
         if source.rows * len(source.layout) <= _FEW_CELLS and night.latest_fit() == night.out:
             check_input(job, profile(source, settings, workers.map))
     except InputError as error:
-        alerts.send(job.alerts, alerts.Alert(job.name, night.date.isoformat(), *alerts.explain(error)))
+        kind, message = alerts.explain(error)
+        run_id = (
+            history.add_failed_run(job, night.date, message) if os.environ.get("PREFECT_API_URL") else None
+        )
+        alerts.send(
+            job.alerts, alerts.Alert(job.name, night.date.isoformat(), kind, message, history.link_to(run_id))
+        )
         with suppress(InputError, StoreError):
             night.ledger.record_run(night.date, False)
         raise alerts.without_cells(error) from None
