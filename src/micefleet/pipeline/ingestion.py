@@ -18,11 +18,14 @@ from micefleet.planning.margins import merge_sketches, resolution, sketch
 from micefleet.planning.planner import make_plan
 from micefleet.planning.rows import ObservedRows, Sample, sample_stripe
 from micefleet.sampler.identities import with_keys
+from micefleet.sampler.plan import Plan
 from micefleet.schema import Margin, Stripe
+from micefleet.store import sizes
+from micefleet.store.completed import CompletedTables
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.lease import Lease
 from micefleet.store.observed import ObservedCells, carried_bytes, carried_key, read_carried, stripe_key
-from micefleet.store.sealed import load_record, save_record
+from micefleet.store.sealed import load_record, record_size, save_record
 from micefleet.tables import Part, Source, read_stripe
 from micefleet.tasks import Progress
 
@@ -57,12 +60,22 @@ def _read(spec: RunSpec, part: Part) -> tuple[Stripe, dict[str, np.ndarray]]:
     return stripe, working
 
 
+def _sketches(spec: RunSpec, working: dict[str, np.ndarray]) -> Summary:
+    columns, fit_where = spec.schema.modelled, bind_fit_where(spec.schema, spec.settings)
+    usable = fit_where.evaluate(working) == 1 if fit_where else None
+    return {each.name: sketch(each, working[each.name], usable, resolution(len(columns))) for each in columns}
+
+
+def stripe_bytes(spec: RunSpec, tables: CompletedTables, plan: Plan, numbered: tuple[int, Part]) -> int:
+    """All that a stripe will add to the store."""
+    stripe, working = _read(spec, numbered[1])
+    return sizes.stripe_bytes(tables, plan, numbered[0], stripe) + record_size(_sketches(spec, working))
+
+
 def _ingest(spec: RunSpec, lease: Lease | None, numbered: tuple[int, Part]) -> Summary:
     """Summarise a stripe and, given a lease, save it."""
     number, part = numbered
     stripe, working = _read(spec, part)
-    columns, fit_where = spec.schema.modelled, bind_fit_where(spec.schema, spec.settings)
-    usable = fit_where.evaluate(working) == 1 if fit_where else None
     carried = (
         carried_bytes(stripe.carried) if stripe.carried is not None and stripe.carried.num_columns else b""
     )
@@ -71,10 +84,7 @@ def _ingest(spec: RunSpec, lease: Lease | None, numbered: tuple[int, Part]) -> S
         for name, values in working.items()
     }
     summary = {
-        "sketches": {
-            column.name: sketch(column, working[column.name], usable, resolution(len(columns)))
-            for column in columns
-        },
+        "sketches": _sketches(spec, working),
         "digests": digests | ({CARRIED: xxhash.xxh3_64_hexdigest(carried)} if carried else {}),
     }
     if lease:

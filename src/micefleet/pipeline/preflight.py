@@ -15,7 +15,7 @@ from micefleet.errors import InputError, private
 from micefleet.locations import Location
 from micefleet.logs import narrated
 from micefleet.pipeline.identifying import with_ids_carried
-from micefleet.pipeline.ingestion import Ingestion
+from micefleet.pipeline.ingestion import Ingestion, stripe_bytes
 from micefleet.pipeline.publication import completed_tables
 from micefleet.planning.choices import check_choices
 from micefleet.planning.footprint import Footprint, cut, estimate
@@ -23,13 +23,15 @@ from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 from micefleet.store import sizes
-from micefleet.store.completed import CompletedTables
 from micefleet.store.layout import Prepared, RunSpec
 from micefleet.store.migration import FIRST_RELEASE
-from micefleet.tables import Part, Source, open_source, profile, read_stripe
+from micefleet.tables import Source, open_source, profile
 from micefleet.tables.lake.addresses import enclosing_table, locate
 from micefleet.tables.sql import is_database
 from micefleet.tasks import Progress
+
+# Real draws compress a little worse than their stand-ins may.
+_SPARE = 1.04
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,10 @@ def _store_bytes(ingestion: Ingestion, prepared: Prepared) -> int:
     tables = completed_tables(Location("unwritten://"), spec, prepared, spec.settings.m)
     numbers = {(2 * third + 1) * count // 6 for third in range(3)}
     parts = ((number, ingestion.source.part(*spec.geometry.span(number))) for number in sorted(numbers))
-    measure = partial(_stripe_bytes, spec, tables, sizes.unrounded_columns(prepared.plan))
+    measure = partial(stripe_bytes, spec, tables, prepared.plan)
     sweeps = spec.settings.sweeps if isinstance(spec.settings.sweeps, int) else AUTO_SWEEPS[0]
     stripes = sum(ingestion.workers.map(measure, parts)) * count // len(numbers)
-    return stripes + sizes.record_bytes(tables, prepared, sweeps)
-
-
-def _stripe_bytes(
-    spec: RunSpec, tables: CompletedTables, unrounded: list[str], numbered: tuple[int, Part]
-) -> int:
-    return sizes.stripe_bytes(
-        tables, unrounded, numbered[0], read_stripe(numbered[1], spec.schema, spec.settings)
-    )
+    return round(_SPARE * stripes) + sizes.record_bytes(tables, prepared, sweeps)
 
 
 def _location(table: Any) -> Location | None:

@@ -8,6 +8,7 @@ import numpy as np
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
 from micefleet.planning.encoder import expected_design
+from micefleet.planning.rows import sample_size
 from micefleet.sampler.gap_products import kept_bytes
 from micefleet.sampler.plan import Plan
 from micefleet.schema import Schema
@@ -18,9 +19,9 @@ _FILTER_ROW_BYTES = 250
 # An id on its way from Arrow to Zarr.
 _TEXT_BYTES = 120
 # Python with its libraries loaded: at most, and usually.
-_BASE_BYTES, _USUAL_BASE_BYTES = 300_000_000, 255_000_000
+_BASE_BYTES, _USUAL_BASE_BYTES = 300_000_000, 270_000_000
 # What the search for shapes and groups leaves with the allocator, beside two copies of its sample's design.
-_PLANNING_ROWS, _PLANNING_ROW_BYTES = 20_000, 2_500
+_PLANNING_ROW_BYTES, _PLANNING_CELL_BYTES = 1_500, 180
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
 # Below this many cells, threads mostly wait for the interpreter.
@@ -138,7 +139,7 @@ def estimate(
     texts = sum(column.dtype == "str" and not column.modelled for column in schema.columns)
     peak = _USUAL_BASE_BYTES + max(threads * on_stripe, in_memory + threads * on_block)
     peak += min(threads, geometry.stripes) * geometry.stripe_rows * texts * _TEXT_BYTES
-    peak += min(rows, _PLANNING_ROWS) * (_PLANNING_ROW_BYTES + 8 * width)
+    peak += sample_size(schema) * (_PLANNING_ROW_BYTES + _PLANNING_CELL_BYTES * len(columns) + 8 * width)
     return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
 
 

@@ -5,7 +5,7 @@ can never move again: each is redrawn from the other. So they must start from a 
 blind to the followers, which are then filled from it. An exact rule has moves, and needs none of this.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,10 +37,13 @@ def start_phases(plan: Plan, draws: Mapping[str, Draw]) -> Iterator[tuple[list[S
     names = {step.name for step in followers}
     others = [step for step in plan.steps.values() if step.name not in names]
     if followers and len(others) > 1:
-        gaps = max(step.target.margin.missing for step in others) / plan.schema.rows
-        rounds = next((count for count in range(2, _MOST_ROUNDS) if gaps**count < _SETTLED), _MOST_ROUNDS)
-        yield [_blind(plan, step, followers) for step in others], rounds
+        yield [_blind(plan, step, followers) for step in others], blind_rounds(plan, others)
         yield [_blind(plan, step, followers[place:]) for place, step in enumerate(followers)], 1
+
+
+def blind_rounds(plan: Plan, steps: Iterable[Step]) -> int:
+    gaps = max((step.target.margin.missing for step in steps), default=0) / plan.schema.rows
+    return next((count for count in range(2, _MOST_ROUNDS) if gaps**count < _SETTLED), _MOST_ROUNDS)
 
 
 def _blind(plan: Plan, step: Step, followers: Sequence[Step]) -> Step:

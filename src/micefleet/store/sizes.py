@@ -1,12 +1,11 @@
 """The bytes that a run's store will take, from a few stripes encoded as a run would encode them."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from micefleet.methods import method_named
 from micefleet.methods.likelihood import ROWS_PER_KEPT_PARAMETER
 from micefleet.sampler.plan import Plan, Step
+from micefleet.sampler.start import blind_rounds
 from micefleet.schema import Stripe
 from micefleet.store.arrays import TEXT, Array
 from micefleet.store.checkpoints import packed_cells
@@ -19,10 +18,15 @@ from micefleet.store.sealed import record_size
 _ARRAY_BYTES, _LOG_ARRAYS = 1600, 22
 # In the audit log and again in the checkpoint, for each update: its scalars, and then each parameter.
 _UPDATE_BYTES, _PARAMETER_BYTES = 250, 32
+# For each parameter: its last draw, and its names in the models of the start and of the sweeps.
+_MODEL_BYTES = 150
+# In the run's description and its manifest.
+_COLUMN_BYTES = 1_000
 
 
-def stripe_bytes(tables: CompletedTables, unrounded: Collection[str], number: int, stripe: Stripe) -> int:
-    """Observed values stand in for the draws, with noise in the columns whose draws are `unrounded`."""
+def stripe_bytes(tables: CompletedTables, plan: Plan, number: int, stripe: Stripe) -> int:
+    """Observed values stand in for the draws, with noise in the columns whose draws are unrounded."""
+    unrounded = _unrounded_columns(plan)
     rng, draws = np.random.default_rng(0), [np.empty(0)]
     size = len(ObservedCells(tables.store, tables.schema, tables.geometry).encoded(number, stripe))
     for column in tables.schema.modelled:
@@ -55,7 +59,7 @@ def _chunk_bytes(array: Array, values: np.ndarray) -> int:
     return len(array.encoded(room))
 
 
-def unrounded_columns(plan: Plan) -> list[str]:
+def _unrounded_columns(plan: Plan) -> list[str]:
     return [
         name
         for name, step in plan.steps.items()
@@ -67,25 +71,26 @@ def unrounded_columns(plan: Plan) -> list[str]:
     ]
 
 
+def _likelihood_scores(step: Step) -> int:
+    target = step.target
+    if method_named(target.method).linear:
+        return len(target.response.spikes) if target.response else 0
+    return len(target.column.levels) - 1 if target.column.kind == "nominal" else 1
+
+
 def _curvature_bytes(step: Step) -> int:
     """At most, of the Hessians that a checkpoint keeps for a step's likelihood and its group effects."""
-    target, scores = step.target, 0
-    if not method_named(target.method).linear:
-        scores = len(target.column.levels) - 1 if target.column.kind == "nominal" else 1
-    elif target.response:
-        scores = len(target.response.spikes)
-    sizes = [scores * len(step.slots), *[len(step.slots)] * len(step.effects)]
-    return sum(8 * size**2 for size in sizes if target.margin.observed > ROWS_PER_KEPT_PARAMETER * size)
+    sizes = [_likelihood_scores(step) * len(step.slots), *[len(step.slots)] * len(step.effects)]
+    return sum(8 * size**2 for size in sizes if step.target.margin.observed > ROWS_PER_KEPT_PARAMETER * size)
 
 
 def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> int:
-    """All that does not grow with the rows of a stripe: the plan, summaries, logs and metadata."""
+    """At most, of all that does not grow with the rows of a stripe: the plan, logs and metadata."""
     plan, arrays = prepared.plan, len(tables.arrays) + len(tables.masks) + tables.m * _LOG_ARRAYS
-    parameters = sum(len(step.slots) for step in plan.steps.values())
-    log = (sweeps + 1) * (_UPDATE_BYTES * len(plan.steps) + _PARAMETER_BYTES * parameters)
-    # Each model's names, and a chain's cross-products.
-    chain = log + 2 * _PARAMETER_BYTES * parameters + 8 * plan.design.width**2
-    chain += sum(map(_curvature_bytes, plan.steps.values()))
-    summary = 2 * sum(margin.support.nbytes for margin in prepared.margins.values())
-    kept = record_size(prepared.to_record()) + tables.stripe_count * summary
-    return kept + _ARRAY_BYTES * arrays + tables.m * chain
+    steps = plan.steps.values()
+    parameters = sum(len(step.slots) * max(_likelihood_scores(step), 1) for step in steps)
+    rounds = 1 + blind_rounds(plan, steps) + sweeps
+    chain = rounds * (_UPDATE_BYTES * len(steps) + _PARAMETER_BYTES * parameters) + _MODEL_BYTES * parameters
+    chain += 8 * plan.design.width**2 + sum(map(_curvature_bytes, steps))
+    described = _ARRAY_BYTES * arrays + _COLUMN_BYTES * len(plan.schema.columns)
+    return record_size(prepared.to_record()) + described + tables.m * chain
