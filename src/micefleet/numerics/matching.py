@@ -158,6 +158,8 @@ def _deal(
     cells: np.ndarray, copies: np.ndarray, values: np.ndarray, ends: np.ndarray, out: np.ndarray
 ) -> None:
     """`ends` are zeros, two more than there are cells, and become where each cell's values begin."""
+    # Brought into the cache in order, which is far faster than by the scattered writes.
+    out[:] = 0
     for i in range(len(cells)):
         ends[np.uint64(cells[i] + 2)] += copies[i]
     for cell in range(2, len(ends)):
