@@ -234,10 +234,11 @@ def test_a_new_group_comes_from_the_prior_and_its_own_rows(fitted):
     assert intraclass(unknown, "y") == pytest.approx(intraclass(full, "y"), abs=0.04)
     assert abs(unknown.y.corr(full.level)) < 0.2
     assert (unknown.groupby("id").height.nunique() == 1).all()
-    later = new.duplicated("id")
-    drawn = run.apply(hidden(new, y=later)).complete(0).y[later]
-    # One row leaves 0.25 of the level's variance of 9 unknown, and y's is 10.25.
-    assert drawn.corr(full.level[later]) == pytest.approx(8.75 / (9 * 10.25) ** 0.5, abs=0.02)
+    # Several copies, since the best that can be done is about 0.903.
+    copies = pd.concat([new.assign(id=new.id + 1000 * copy) for copy in range(4)], ignore_index=True)
+    later, level = copies.duplicated("id"), np.tile(full.level, 4)
+    filled = run.apply(hidden(copies, y=later))
+    assert np.mean([np.corrcoef(filled.complete(k).y[later], level[later])[0, 1] for k in range(2)]) > 0.9
 
 
 def test_a_groups_new_values_do_not_depend_on_other_groups(fitted):

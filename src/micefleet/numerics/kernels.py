@@ -391,7 +391,7 @@ def _list_true(words: np.ndarray, mask: np.ndarray, places: np.ndarray, rows: np
     for i in range(len(words)):
         own = load(places, (words[i] * np.uint64(0x0102040810204080) >> np.uint64(56)) * np.uint64(LANES))
         store(rows, found, plus(own, splat(8 * i, own)))
-        found += np.intp(words[i] * np.uint64(0x0101010101010101) >> np.uint64(56))
+        found += int(np.intp(words[i] * np.uint64(0x0101010101010101) >> np.uint64(56)))
     for row in range(8 * len(words), len(mask)):
         rows[found] = row
         found += mask[row]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from micefleet.numerics.kernels import gather, true_rows
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matching import bootstrap, deal_donors, nearest, nearest_in_cells, rank_donors, snap
 from micefleet.numerics.matrix import Matrix, Packed
@@ -63,6 +64,21 @@ def test_products_of_sparse_flags_match_numpy(rng, bits):
     np.testing.assert_allclose(matrix.gram(), dense.T @ dense, atol=1e-10)
     np.testing.assert_allclose(matrix.gram(weights[0], precise=False), expected[0], atol=1e-4)
     np.testing.assert_allclose(matrix.grams(weights), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [0, 7, 8, 9, 10_003])
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_listed_and_gathered_rows_match_numpy(rng, size, share):
+    mask, values = rng.random(size) < share, rng.standard_normal(size)
+    np.testing.assert_array_equal(true_rows(mask), np.flatnonzero(mask))
+    np.testing.assert_array_equal(gather(values, true_rows(mask)), values[mask])
+
+
+def test_a_half_can_hold_any_row_and_no_other():
+    rows = np.arange(100, 170, dtype=np.int32)
+    counts = np.bincount(np.concatenate([bootstrap(rows, key, halving=True)[0] for key in range(2000)]))
+    assert len(counts) == 170 and not counts[:100].any()
+    assert abs(counts[100:] - 1000).max() < 4 * 500**0.5
 
 
 def test_donors_in_cells_are_matched_as_if_they_were_sorted(rng):
