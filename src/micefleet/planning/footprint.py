@@ -139,7 +139,9 @@ def estimate(
     texts = sum(column.dtype == "str" and not column.modelled for column in schema.columns)
     peak = _USUAL_BASE_BYTES + max(threads * on_stripe, in_memory + threads * on_block)
     peak += min(threads, geometry.stripes) * geometry.stripe_rows * texts * _TEXT_BYTES
-    peak += sample_size(schema) * (_PLANNING_ROW_BYTES + _PLANNING_CELL_BYTES * len(columns) + 8 * width)
+    planning = sample_size(schema) * (_PLANNING_ROW_BYTES + _PLANNING_CELL_BYTES * len(columns) + 8 * width)
+    # The chains of a large table use about half of that again.
+    peak += planning // min(blocks, 2)
     return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
 
 

@@ -11,8 +11,9 @@ SETTINGS = {"m": 2, "sweeps": 1}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("name", "rows"), [("night", 300_000), ("floats", 1_000_000), ("groups", 200_000)])
+@pytest.mark.parametrize(("name", "rows"), [("night", 300_000), ("floats", 1_000_000), ("groups", 600_000)])
 def test_both_are_predicted_within_a_quarter(tmp_path, name, rows):
+    """The tables are large, since the peak of one run varies by 40 MB."""
     table, source, store = night_size.table(name, rows), tmp_path / "in.parquet", tmp_path / "out"
     table.to_parquet(source)
     # Compiling kernels takes memory of its own, once.
