@@ -33,7 +33,7 @@ RACES = {
     "pmm": Race("continuous", "pmm", 1_000_000, "statsmodels", 1_000_000, 100_000, 75),
     "mixed": Race("mixed", "pmm", 1_000_000, "miceforest", 100_000, 20_000, 350),
     "ordinal": Race("ordinal", "pmm", 1_000_000, "miceforest", 100_000, 10_000, 450),
-    "wide": Race("wide", "norm", 100_000, "scikit-learn", 25_000, 3_000, 300),
+    "wide": Race("wide", "norm", 100_000, "scikit-learn", 100_000, 3_000, 300),
 }
 #: Default runs on tables in which discovery has something to find.
 LIFELIKE = {

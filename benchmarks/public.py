@@ -143,7 +143,7 @@ def estimates(options):
 
 if __name__ == "__main__":
     parser = parser_for(__doc__, parts := {"survey": survey, "estimates": estimates})
-    parser.add_argument("--hand", type=int, choices=range(HANDS), default=HANDS - 1)
+    parser.add_argument("--hand", type=int, choices=range(HANDS), default=1)
     parser.add_argument("--tables", nargs="+", metavar="PACKAGE:NAME", help="in place of a hand")
     parser.add_argument(
         "--limit", type=float, default=np.inf, help="CPU seconds after which to scale a run up"
