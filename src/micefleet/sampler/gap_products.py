@@ -29,8 +29,11 @@ def kept_bytes(plan: Plan) -> int:
         or design.numbers < max(_FEWEST_NUMBERS, design.width * 0.8)
     ):
         return 0
+    # A view may change in any row.
+    missing = {name: margin.missing for name, margin in plan.margins.items()}
+    missing |= dict.fromkeys(plan.views, plan.schema.rows)
     gaps = sum(
-        len(field.names) * min(sum(plan.margins[name].missing for name in field.sources), plan.schema.rows)
+        len(field.names) * min(sum(missing[name] for name in field.sources), plan.schema.rows)
         for field in design.fields
     )
     size = 4 * len(plan.incomplete) * design.width**2

@@ -40,3 +40,11 @@ def test_they_do_not_depend_on_the_chain_that_came_first(table, tmp_path):
     run = impute(table, out=tmp_path)
     assert run.verify(1).problems == []
     assert_same_run(impute(table, cluster={"placement": "spread"}), run)
+
+
+def test_a_wide_table_with_a_one_hot_set_keeps_its_rule():
+    rng = np.random.default_rng(0)
+    numbers = pd.DataFrame(rng.standard_normal((1200, 160))).add_prefix("x")
+    flags = pd.DataFrame(np.eye(4)[rng.integers(4, size=1200)]).add_prefix("is")
+    table = numbers.join(flags.mask(rng.random(flags.shape) < 0.2))
+    assert (micefleet.impute(table, m=1, sweeps=1).complete(0)[list(flags)].sum(axis=1) == 1).all()
