@@ -1,11 +1,12 @@
-"""Files on a disk as objects: readers see all of a `write` or none.
+"""Files on a disk as objects: readers see all of one or none.
 
 obstore would do the same, but on threads that a forked process does not inherit, so there it waits for ever.
 """
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,27 +25,36 @@ def read(path: Path, start: int | None, stop: int | None) -> bytes:
 
 
 def write(path: Path, content: Any) -> None:
+    with _draft(path, content) as draft:
+        draft.replace(path)
+
+
+def create(path: Path, content: bytes) -> bool:
+    """False if the file exists."""
+    with _draft(path, content) as draft, suppress(FileExistsError):
+        try:
+            path.hardlink_to(draft)
+        except FileExistsError:
+            raise
+        except OSError:
+            # SMB and mounted buckets have no hard links. There the name is taken first, and filled next.
+            path.touch(exist_ok=False)
+            draft.replace(path)
+        return True
+    return False
+
+
+@contextmanager
+def _draft(path: Path, content: Any) -> Iterator[Path]:
     # obstore's listings leave out names of this form.
     draft = Path(f"{path}#{secrets.randbits(32)}")
     file = _new_file(draft)
     try:
         with file:
             file.write(content)
-        draft.replace(path)
-    except BaseException:
+        yield draft
+    finally:
         draft.unlink(missing_ok=True)
-        raise
-
-
-def create(path: Path, content: bytes) -> bool:
-    """False if the file exists. It is written in place, since SMB and mounted buckets have no hard links."""
-    try:
-        file = _new_file(path)
-    except FileExistsError:
-        return False
-    with file:
-        file.write(content)
-    return True
 
 
 def _new_file(path: Path) -> BinaryIO:

@@ -120,7 +120,7 @@ class Location:
     def create(self, key: str, content: bytes) -> bool:
         """Write unless the object exists. Of several writers of different content, one gets True.
 
-        On a disk, a reader may see the file empty for a moment.
+        On a disk without hard links, a reader may see the file empty for a moment.
         """
 
         def write(store: Any, path: str) -> bool:

@@ -2,6 +2,7 @@ import errno
 import multiprocessing
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -73,3 +74,27 @@ def test_a_store_is_written_where_there_are_no_hard_links(tmp_path, monkeypatch)
 
     monkeypatch.setattr(os, "link", refuse)
     assert not micefleet.impute(clinic_table(200), tmp_path, m=1, sweeps=1).verify().problems
+
+
+def test_a_created_file_is_whole_when_it_first_appears(tmp_path, monkeypatch):
+    seen, link = [], os.link
+
+    def watched(draft, path):
+        seen.append(Path(path).exists())
+        link(draft, path)
+        seen.append(Path(path).read_bytes())
+
+    monkeypatch.setattr(os, "link", watched)
+    assert Location.parse(tmp_path).create("a", b"whole")
+    assert seen == [False, b"whole"]
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_a_disk_without_hard_links_lets_one_writer_create_a_file(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no hard links")
+
+    monkeypatch.setattr(os, "link", refuse)
+    folder = Location.parse(tmp_path)
+    assert (folder.create("a", b"first"), folder.create("a", b"second")) == (True, False)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"first"}

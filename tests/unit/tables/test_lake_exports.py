@@ -98,6 +98,16 @@ def test_writers_at_once_lose_no_night_and_double_none(tmp_path, format):
     assert by_date(tmp_path, format) == {"1": [1.5] * 2, "2": [2.5] * 2, "3": [3.5] * 2}
 
 
+@pytest.mark.parametrize(
+    ("format", "draft"), [("delta", f"_delta_log/{0:020}.json#1"), ("iceberg", "metadata/v1.metadata.json#1")]
+)
+def test_the_draft_of_a_first_commit_stops_no_other_writer(tmp_path, format, draft):
+    (tmp_path / draft).parent.mkdir()
+    (tmp_path / draft).write_text('{"commitIn')
+    export({"x": [1.5]}, tmp_path / "date=1", format)
+    assert by_date(tmp_path, format) == {"1": [1.5] * 2}
+
+
 @both
 @pytest.mark.parametrize("earlier", [0, 1])
 def test_a_writer_that_is_overtaken_still_replaces_the_partition(tmp_path, monkeypatch, format, earlier):

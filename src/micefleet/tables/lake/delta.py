@@ -125,8 +125,11 @@ class Target:
         self._refresh()
 
     @classmethod
-    def open(cls, root: Location) -> Self:
-        return cls(root)
+    def open(cls, root: Location) -> Self | None:
+        # The log may hold only the draft of a first commit, whose writer is still busy or was killed.
+        with _reaching(root):
+            exists = DeltaTable.is_deltatable(root.url, _options())
+        return cls(root) if exists else None
 
     @classmethod
     def create(
