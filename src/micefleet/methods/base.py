@@ -92,8 +92,8 @@ def _count_levels(levels: int, cases: Cases) -> np.ndarray:
     return np.bincount(cases.y, minlength=levels)
 
 
-def _gram(slots: np.ndarray, cases: Cases) -> np.ndarray:
-    return cases.on(slots).matrix.gram()
+def gram_of(cases: Cases, precise: bool = True) -> np.ndarray:
+    return cases.matrix.gram(precise=precise)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,8 @@ class Training:
 
         Also their relative error. It is 0 if `precise`; otherwise large tables may trade digits for speed.
         """
-        return self.total(partial(_gram, np.append(self.slots, self.target.slot))), 0.0
+        with_target = partial(Cases.on, slots=np.append(self.slots, self.target.slot))
+        return self.through(with_target).total(gram_of), 0.0
 
     def level_counts(self) -> np.ndarray:
         return self.total(partial(_count_levels, len(self.target.column.levels)))

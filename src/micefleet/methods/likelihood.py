@@ -86,9 +86,9 @@ class LikelihoodMethod(Method):
     ) -> Optimum:
         family, slopes = self.family(draw), len(draw.slots) - 1
         shape, memory = f"{self.name} {draw.codes}", training.memory
-        start: np.ndarray | Optimum = family.start(len(draw.slots), margin)
-        assert isinstance(start, np.ndarray)
-        size, earlier = len(start), memory.get("shape") == shape
+        afresh = family.start(len(draw.slots), margin)
+        size, earlier = len(afresh), memory.get("shape") == shape
+        start = _resumed(family, memory, draw.slots, afresh) if earlier else afresh
         # As predictors near the events in number, the prior moves from each slope to their joint effect.
         crowding = min(max((slopes / events - 0.2) / 0.8, 0), 1)
         shrunk = np.ones(size, bool)
@@ -113,11 +113,7 @@ class LikelihoodMethod(Method):
             dependent=_DEPENDENT,
         )
         share = max(max(_SAMPLE_ROWS, 40 * size) / draw.rows, _SAMPLE_EVENTS / rarest)
-        if earlier and np.array_equal(memory["slots"], draw.slots):
-            start, share = _restored(memory["optimum"]), 1
-        elif earlier:
-            _carry_over(family, memory["optimum"]["parameters"], memory["slots"], start, draw.slots)
-        if share < 0.4:
+        if share < 0.4 and not (earlier and np.array_equal(memory["slots"], draw.slots)):
             rough = solve(partial(evaluate, share=share), start, slope_precision=precisions(start))
             start = rough.scaled_up(share) if rough.converged else start
         if training.starting and isinstance(start, Optimum) and start.sampled:
@@ -171,13 +167,14 @@ def _is_full_rank(family: Family, optimum: Optimum) -> bool:
     return len(optimum.factor.active) == optimum.factor.size - (not family.has_intercept)
 
 
-def _carry_over(
-    family: Family, fitted: np.ndarray, fitted_slots: np.ndarray, start: np.ndarray, slots: np.ndarray
-) -> None:
-    """Set `start` from a fit to other predictors, unless that leant on one that is now left out."""
-    (coefficients, extras), same = family.split(fitted), fitted_slots[:, None] == slots
-    if np.abs(coefficients[:, ~same.any(axis=1)]).max(initial=0) < 1:
-        start[:] = np.append(coefficients @ same, extras)
+def _resumed(family: Family, memory: Record, slots: np.ndarray, afresh: np.ndarray) -> Optimum | np.ndarray:
+    """The last fit as a start, unless it leant on a predictor that is now left out."""
+    saved = memory["optimum"]
+    if np.array_equal(memory["slots"], slots):
+        return _restored(saved)
+    (coefficients, extras), same = family.split(saved["parameters"]), memory["slots"][:, None] == slots
+    leant = np.abs(coefficients[:, ~same.any(axis=1)]).max(initial=0) >= 1
+    return afresh if leant else np.append(coefficients @ same, extras)
 
 
 def _kept(optimum: Optimum, with_hessian: bool) -> Record:

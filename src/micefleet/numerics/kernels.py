@@ -248,6 +248,7 @@ def level_sums(
     """Add x[rows[i]] to total[levels[i]]."""
     width = total.shape[1]
     for i in range(len(rows)):
+        prefetch_row(x, rows, i + WIDE)
         for j in range(0, width, LANES):
             at = levels[i] * width + j
             store(total, at, plus(load(total, at), like(total, strip_of(x, flags, rows[i], j))))

@@ -7,10 +7,11 @@ import numpy as np
 
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
+from micefleet.methods import method_named
 from micefleet.planning.encoder import expected_design
 from micefleet.planning.rows import sample_size
 from micefleet.sampler.gap_products import kept_bytes
-from micefleet.sampler.plan import Plan
+from micefleet.sampler.plan import Plan, Step
 from micefleet.schema import Schema
 from micefleet.settings import Settings
 
@@ -26,6 +27,8 @@ _PLANNING_ROW_BYTES, _PLANNING_CELL_BYTES = 1_500, 180
 _USABLE_SHARE = 0.7
 # Below this many cells, threads mostly wait for the interpreter.
 _SMALL_TABLE = 300_000
+# So do those that share one chain of linear models, whose passes are short, below this many.
+_FEW_TO_SHARE = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,12 @@ def estimate(
     placement = settings.cluster.placement
     if placement == "auto":
         fits = observed + per_worker * chain <= room
-        placement = "whole" if blocks == 1 or (fits and _whole_is_faster(m, blocks, capacity)) else "spread"
+        quick = plan and rows * width < _FEW_TO_SHARE and all(map(_is_linear, plan.steps.values()))
+        placement = (
+            "whole"
+            if blocks == 1 or (fits and (quick or _whole_is_faster(m, blocks, capacity)))
+            else "spread"
+        )
     if placement == "whole":
         held, live = blocks, min(m, slots)
         # On one machine an extra live chain keeps every core busy to the end.
@@ -145,10 +153,15 @@ def estimate(
     return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
 
 
+def _is_linear(step: Step) -> bool:
+    return method_named(step.target.method).linear
+
+
 def _whole_is_faster(m: int, blocks: int, capacity: Capacity) -> bool:
     slots = capacity.workers * capacity.threads
     if capacity.workers == 1:
-        return m >= slots
+        # At most two chains are spread at once.
+        return m >= min(slots, 2 * blocks)
     # In steps on one block. A round trip between workers takes about one, and they never end together.
     return -(-m // slots) * blocks <= 1.15 * m * (-(-blocks // slots) + 1)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, Protocol
 
@@ -10,12 +11,14 @@ import numpy as np
 
 from micefleet.methods import Cases, Draw, Record, Training, method_for, method_named
 from micefleet.methods.analysis import draw_analysis
+from micefleet.methods.base import gram_of
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
 from micefleet.sampler.effects import EffectsQuery, draw_mixed_model, most_passes
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import (
+    DonorsQuery,
     EntriesQuery,
     Fill,
     Filled,
@@ -56,6 +59,7 @@ class Chain:
         self._peak: np.ndarray | None = saved["peak"] if saved else None
         # A fill waits for the next query, so that the two share a pass over the blocks.
         self._pending: tuple[Fill, int, float] | None = None
+        self._donors: dict[DonorsQuery, np.ndarray] = {}
 
     def to_record(self) -> Record:
         """With the imputed cells, all that the next sweep depends on."""
@@ -125,7 +129,12 @@ class Chain:
         weights = self._unanswered_weights(step, draw) if weighed else None
         key = derive_key(*identity)
         fill = Fill(step.name, draw, key, outcome, training.completed, weights, reconciles=step.reconciles)
-        return with_enough_donors(fill, self.plan, self.ask)
+        return with_enough_donors(fill, self.plan, self._count_donors)
+
+    def _count_donors(self, query: DonorsQuery) -> np.ndarray:
+        if query not in self._donors or query.completed or not self.plan.learns_from_observed(query.name):
+            self._donors[query] = np.array(self.ask(query))
+        return self._donors[query]
 
     def _draw_effects(
         self, step: Step, owner: str, training: _Training, sweep: int, repeat: int
@@ -199,14 +208,14 @@ class Chain:
         """Over the rows to learn `name` from: where it pays, the whole table's less those of its gaps."""
         margin, width = self.plan.margins[name], self.plan.design.width
         precise = precise or min(margin.missing, margin.observed) * len(slots) ** 2 < _FEW_PRODUCTS
-        gram, error = (_precise_gram, 0.0) if precise else (_quick_gram, _QUICK_ERROR)
+        gram, error = partial(gram_of, precise=precise), 0.0 if precise else _QUICK_ERROR
         # Blocks send every slot unless few are wanted, so that the choosing is done once.
         asked, chosen = (
             (slots, np.arange(len(slots))) if is_narrow(len(slots), width) else (np.arange(width), slots)
         )
         if self.plan.learns_from_observed(name) and (completed or margin.missing <= margin.observed):
             if self._cross is None:
-                self._cross = self.ask(Query(None, np.arange(width), _precise_gram))
+                self._cross = self.ask(Query(None, np.arange(width), gram_of))
                 self._peak = self._cross.diagonal().copy()
             gaps = self.ask(None if completed else GapsQuery(name, asked, precise))
             assert self._cross is not None and self._peak is not None
@@ -218,14 +227,6 @@ class Chain:
             if ((left >= (_CANCELLATION if precise else 0.01) * peak) | empty).all():
                 return cross, error * float((peak[~empty] / left[~empty]).max(initial=1))
         return submatrix(self.ask(Query(name, asked, gram, completed)), chosen), error
-
-
-def _precise_gram(cases: Cases) -> np.ndarray:
-    return cases.matrix.gram()
-
-
-def _quick_gram(cases: Cases) -> np.ndarray:
-    return cases.matrix.gram(precise=False)
 
 
 @dataclass(frozen=True)

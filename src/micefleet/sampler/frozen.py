@@ -10,7 +10,8 @@ from itertools import zip_longest
 
 import numpy as np
 
-from micefleet.methods import Cases, Draw, Record, method_named
+from micefleet.methods import Draw, Record, method_named
+from micefleet.methods.base import gram_of
 from micefleet.numerics.noise import derive_key
 from micefleet.sampler.block import Block, Memory, Observed, hidden_values
 from micefleet.sampler.chain import Chain
@@ -73,17 +74,13 @@ def freeze(chain: Chain, sweep: int, donations: Callable[[Fill, range], Donation
         ],
         "models": [[name, model(step, sweep, 0, most)] for name, step in plan.steps.items()],
         "groups": remember_groups(chain.ask, plan),
-        "couplings": _couplings(plan, chain.ask(Query(None, np.arange(plan.design.width), _gram))),
+        "couplings": _couplings(plan, chain.ask(Query(None, np.arange(plan.design.width), gram_of))),
     }
 
 
 def _mixed_models(plan: Plan, step: Step, fill: Fill) -> list[MixedModel]:
     outcome = mixed_models(plan.outcome, fill.outcome) if plan.outcome and fill.outcome else []
     return [*mixed_models(step, fill.draw), *outcome]
-
-
-def _gram(cases: Cases) -> np.ndarray:
-    return cases.matrix.gram()
 
 
 def _couplings(plan: Plan, cross: np.ndarray) -> np.ndarray:

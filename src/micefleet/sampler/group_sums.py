@@ -17,6 +17,7 @@ class GroupSums:
     def __init__(self, x: Packed, members: np.ndarray, count: int) -> None:
         self._x, self._members, self._count = x, members, count
         self._sums, self._stale = self.over(np.arange(len(x), dtype=np.int32)), set[int]()
+        self._last: tuple[np.ndarray, bytes, np.ndarray] | None = None
 
     def over(self, rows: np.ndarray) -> np.ndarray:
         """Shape (groups, slots)."""
@@ -24,8 +25,17 @@ class GroupSums:
         kernels.level_sums(self._x.numbers, self._x.flags, rows, members, sums)
         return sums
 
+    def without(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Of all other rows. A fit asks several times for the same, and its draw once more."""
+        asked = rows, slots.tobytes()
+        if not (self._last and self._last[0] is rows and self._last[1] == asked[1]):
+            sums = self.over(rows)
+            self._last = *asked, np.subtract(self.current, sums, out=sums).take(slots, axis=1)
+        return self._last[2]
+
     def changed(self, slots: Iterable[int]) -> None:
         self._stale.update(slots)
+        self._last = None
 
     @property
     def current(self) -> np.ndarray:
@@ -42,6 +52,7 @@ class GroupSums:
     def write(self, slot: int, values: np.ndarray, from_zeros: bool = False) -> np.ndarray:
         """Give each group one value in a slot that has one already. Returns `kernels.replace`'s change."""
         sums, values = self.current, values.astype(np.float32)
+        self._last = None
         if from_zeros:
             sums[:, slot] = 0
         sizes = sums[:, 0]

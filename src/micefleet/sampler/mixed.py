@@ -162,12 +162,10 @@ class GroupTotals:
         self.model, self.block, self.groups = model, block, block.groups
         slots = np.append(model.slots, model.effect.own)
         if block.fits_on_all and block.plan.learns_from_observed(model.name) and not model.completed:
-            totals = block.sums.over(block.observed.gaps.get(model.name, NO_ROWS))
-            np.subtract(block.sums.current, totals, out=totals)
+            self._totals = block.sums.without(block.observed.gaps.get(model.name, NO_ROWS), slots)
         else:
             cases = block.cases(model.name, slots, completed=model.completed, held_out=not fitting)
-            totals = block.sums.over(cases.matrix.rows)
-        self._totals = totals.take(slots, axis=1)
+            self._totals = block.sums.over(cases.matrix.rows).take(slots, axis=1)
         self._firsts = self.groups.starts[-1][:-1]
         self._sizes = self._totals[:, 0].copy()
         # Over the root of its size, a total has the noise of one row.

@@ -167,12 +167,12 @@ class DonorsQuery:
         return [(len(rows), int(np.count_nonzero(giving)))]
 
 
-def with_enough_donors(fill: Fill, plan: Plan, ask: Callable[[Question], Any]) -> Fill:
+def with_enough_donors(fill: Fill, plan: Plan, count: Callable[[DonorsQuery], np.ndarray]) -> Fill:
     """Where whole groups are missing, a block can have far fewer donors than its share, or none."""
     pools = len(fill.groups(plan.blocks))
     if not plan.dealing or pools == 1 or not method_named(fill.draw.method).uses_donors:
         return fill
-    donors = np.array(ask(DonorsQuery(fill.name, fill.completed)))
+    donors = count(DonorsQuery(fill.name, fill.completed))
     while pools > 1:
         firsts = [run.start for run in even_ranges(plan.blocks, pools)]
         if (np.add.reduceat(donors, firsts) >= (POOL_ROWS // 2, POOL_GROUPS)).all():

@@ -85,7 +85,7 @@ def _curvature_bytes(step: Step) -> int:
 
 
 def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> int:
-    """At most, of all that does not grow with the rows of a stripe: the plan, logs and metadata."""
+    """Roughly, of all that does not grow with the rows of a stripe: the plan, logs and metadata."""
     plan, arrays = prepared.plan, len(tables.arrays) + len(tables.masks) + tables.m * _LOG_ARRAYS
     steps = plan.steps.values()
     parameters = sum(len(step.slots) * max(_likelihood_scores(step), 1) for step in steps)
