@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import micefleet
-from benchmarks import measure, peers
+from benchmarks import measure, night_size, peers
 from benchmarks.report import Figure, parser_for, run_parts
 
 HANDS, M = 3, 5
@@ -131,7 +131,7 @@ def estimates(options):
             except subprocess.CalledProcessError:
                 continue
             said, used = json.loads(said), measure.watch([measure.MICEFLEET, "impute", table, store, *flags])
-            stored = sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
+            stored = night_size.stored_bytes(store).total()
         yield {
             "table": name,
             "memory": Figure(1e8 * used.peak_mb / said["memory_bytes"], "%", at_most=100),

@@ -111,11 +111,8 @@ def estimate(
     if placement == "auto":
         fits = observed + per_worker * chain <= room
         quick = plan and rows * width < _FEW_TO_SHARE and all(map(_is_linear, plan.steps.values()))
-        placement = (
-            "whole"
-            if blocks == 1 or (fits and (quick or _whole_is_faster(m, blocks, capacity)))
-            else "spread"
-        )
+        faster = quick or _whole_is_faster(m, blocks, capacity)
+        placement = "whole" if blocks == 1 or (fits and faster) else "spread"
     if placement == "whole":
         held, live = blocks, min(m, slots)
         # On one machine an extra live chain keeps every core busy to the end.
