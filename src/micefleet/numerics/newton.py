@@ -16,6 +16,8 @@ _MOST_PASSES = 80
 # Parameters are in log odds or log means for a unit of spread. Past this, a Hessian is out of date.
 _HESSIAN_REACH = 0.25
 _LONGEST_STEP = 5.0
+# A parameter that leaves no doubt about most rows.
+_SHARP = 10.0
 _MANY_PAIRS = 10
 
 
@@ -153,6 +155,9 @@ def maximise(
                 continue
             if allowed is None:
                 allowed = _estimable(family, sums.hessian, hold_dependent, dependent)
+                if np.abs(parameters).max() > _SHARP:
+                    # Among the few rows still in doubt, columns that the fit needs seem to repeat each other.
+                    allowed |= (parameters != 0) & (precision > 0)
                 if parameters[~allowed].any():
                     parameters = parameters * allowed
                     continue
