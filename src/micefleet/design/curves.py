@@ -8,7 +8,7 @@ import numpy as np
 
 from micefleet.design.fields import IDENTITIES, Field, Values, fold_of
 from micefleet.design.terms import products
-from micefleet.numerics.kernels import find, standardise
+from micefleet.numerics.vectors import find, standardise
 
 #: In units of spread. Curves and products go no further, so that no outlier decides them.
 REACH = 5.0

@@ -13,8 +13,8 @@ import numpy as np
 
 from micefleet.design.terms import Term
 from micefleet.numerics.jit import WIDE
-from micefleet.numerics.kernels import standardise
 from micefleet.numerics.matrix import padded
+from micefleet.numerics.vectors import standardise
 from micefleet.schema import Margin
 
 Values = Mapping[str, np.ndarray]

@@ -11,10 +11,10 @@ import numpy as np
 from micefleet.design.expressions import Expression
 from micefleet.design.fields import Design
 from micefleet.methods.response import Response
-from micefleet.numerics.kernels import gather
 from micefleet.numerics.matching import bootstrap
 from micefleet.numerics.matrix import Matrix
 from micefleet.numerics.noise import Noise
+from micefleet.numerics.vectors import gather
 from micefleet.schema import Column, Kind, Margin
 
 #: Numbers, text and arrays by name, perhaps nested. Nothing else can be saved in a store.

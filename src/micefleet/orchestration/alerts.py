@@ -1,5 +1,6 @@
 """Tell someone why a night was not published, without a row's value or a secret."""
 
+import datetime
 import html
 import json
 import logging
@@ -15,7 +16,8 @@ from micefleet.errors import InputError, QualityError, StoreError
 from micefleet.locations import without_secrets
 from micefleet.orchestration.arrival import InputLate
 from micefleet.orchestration.contract import ContractBroken
-from micefleet.settings.job import Alerts
+from micefleet.orchestration.history import link_to
+from micefleet.settings.job import Alerts, Job
 
 _PAUSES = (0, 1, 4)
 log = logging.getLogger("micefleet.alerts")
@@ -58,6 +60,10 @@ def without_cells(error: InputError) -> InputError:
     """For a job's log, which is kept."""
     hint = " `micefleet check JOB.yaml --date D` shows the value." * (error.redacted != str(error))
     return type(error)(error.redacted + hint)
+
+
+def send_for(job: Job, date: datetime.date, run_id: Any, kind: str, message: str) -> None:
+    send(job.alerts, Alert(job.name, date.isoformat(), kind, message, link_to(run_id)))
 
 
 def send(alerts: Alerts, alert: Alert) -> None:

@@ -80,7 +80,7 @@ def run_nights(job: Job, date: datetime.date, overwrite: bool) -> None:
 
 def _run_night(night: Night, deadline: float) -> None:
     job, began = night.job, time.monotonic()
-    alert = partial(_alert, job, night.date, this_run.id)
+    alert = partial(alerts.send_for, job, night.date, this_run.id)
     retries = {"retries": job.retries.times, "retry_delay_seconds": job.retries.delay_seconds}
     watch = WorkerWatch(60 * job.alerts.no_workers_minutes, night.log, partial(alert, "no-workers"))
     try:
@@ -231,9 +231,5 @@ def alert_interruption(job: Job, flow: Any, flow_run: Any, state: Any) -> None:
         kind, message = "run-crashed", f"The run's process was stopped or died; run {date} again to resume."
     else:
         kind, message = "run-cancelled", f"The run was cancelled; run {date} again to resume."
-    _alert(job, date, flow_run.id, kind, message)
+    alerts.send_for(job, date, flow_run.id, kind, message)
     _record(job, date, False)
-
-
-def _alert(job: Job, date: datetime.date, run_id: Any, kind: str, message: str) -> None:
-    alerts.send(job.alerts, alerts.Alert(job.name, date.isoformat(), kind, message, history.link_to(run_id)))

@@ -59,9 +59,7 @@ def _refuse_if_unusable(night: Night) -> None:
         run_id = (
             history.add_failed_run(job, night.date, message) if os.environ.get("PREFECT_API_URL") else None
         )
-        alerts.send(
-            job.alerts, alerts.Alert(job.name, night.date.isoformat(), kind, message, history.link_to(run_id))
-        )
+        alerts.send_for(job, night.date, run_id, kind, message)
         with suppress(InputError, StoreError):
             night.ledger.record_run(night.date, False)
         raise alerts.without_cells(error) from None

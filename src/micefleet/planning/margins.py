@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from micefleet.numerics.kernels import true_rows
+from micefleet.numerics.vectors import true_rows
 from micefleet.schema import Column, Margin
 
 Sketch = dict[str, Any]

@@ -14,6 +14,7 @@ from micefleet.methods import Cases
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
+from micefleet.numerics.vectors import true_rows
 from micefleet.sampler.gap_products import GapProducts
 from micefleet.sampler.group_sums import KEPT_SUMS_ROWS, GroupSums
 from micefleet.sampler.groups import Groups, Past, key_of
@@ -309,7 +310,7 @@ class Block:
                 usable[observed.gaps.get(name, NO_ROWS)] = False
             if gate := self.plan.rules[name].gate:
                 usable &= gate.evaluate(Current(self)) == 1
-        rows = kernels.true_rows(usable)
+        rows = true_rows(usable)
         if name is not None and (level := self.plan.level_of(name)) is not None:
             rows = rows[self.groups.leaders(rows, level).take(rows) == rows]
         return Cases(Matrix(self.x, rows, slots), column, limits)

@@ -12,9 +12,9 @@ import xxhash
 from micefleet.design.expressions import look_up
 from micefleet.design.fields import IDENTITIES
 from micefleet.methods import Cases, Draw, Record, method_named
-from micefleet.numerics.kernels import moments
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.numerics.sums import Subtree, merge_subtrees
+from micefleet.numerics.vectors import moments
 from micefleet.sampler import rules
 from micefleet.sampler.block import NO_ROWS, Block, Current, known_values, save
 from micefleet.sampler.draws import Drawing

@@ -1,5 +1,7 @@
 """The bytes that a run's store will take, from a few stripes encoded as a run would encode them."""
 
+import json
+
 import numpy as np
 
 from micefleet.methods import method_named
@@ -22,6 +24,8 @@ _UPDATE_BYTES, _PARAMETER_BYTES = 250, 32
 _MODEL_BYTES = 150
 # In the run's description and its manifest.
 _COLUMN_BYTES = 1_000
+# In the run's description, and three times in Zarr's metadata.
+_LABEL_COPIES = 4
 
 
 def stripe_bytes(tables: CompletedTables, plan: Plan, number: int, stripe: Stripe) -> int:
@@ -93,4 +97,5 @@ def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> in
     chain = rounds * (_UPDATE_BYTES * len(steps) + _PARAMETER_BYTES * parameters) + _MODEL_BYTES * parameters
     chain += 8 * plan.design.width**2 + sum(map(_curvature_bytes, steps))
     described = _ARRAY_BYTES * arrays + _COLUMN_BYTES * len(plan.schema.columns)
+    described += _LABEL_COPIES * sum(len(json.dumps(each.attributes)) for each in tables.arrays.values())
     return record_size(prepared.to_record()) + described + tables.m * chain

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from micefleet.numerics.kernels import gather, true_rows
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matching import bootstrap, deal_donors, nearest, nearest_in_cells, rank_donors, snap
 from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise
 from micefleet.numerics.sums import merge_subtrees, tree_total
+from micefleet.numerics.vectors import gather, true_rows
 from micefleet.sampler.shard import even_ranges
 
 
