@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint deploy/constraints.
 # Tests in one file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow test-deploy test-wheel lint
+.PHONY: demo test test-slow test-deploy test-wheel lint tools
 
 demo: .venv/base
 	$(BIN)/micefleet demo
@@ -12,12 +12,10 @@ demo: .venv/base
 test: .venv/development
 	$(PYTEST)
 
-test-slow: .venv/development
-	deploy/install-tools.sh
+test-slow: .venv/development tools
 	PATH="$(CURDIR)/.tools/bin:$$PATH" MICEFLEET_TEST_S3=minio $(PYTEST) -m slow
 
-test-deploy: .venv/development
-	deploy/install-tools.sh
+test-deploy: .venv/development tools
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m deploy
 
 test-wheel:
@@ -28,6 +26,9 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+tools:
+	deploy/install-tools.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

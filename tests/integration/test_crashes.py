@@ -142,6 +142,7 @@ def spilling(monkeypatch):
 
 
 @pytest.mark.parametrize("stage", ["ingest", "write"])
+@pytest.mark.slow
 def test_a_worker_killed_in_a_stripe_costs_only_its_own_stripes(scene, undisturbed, stage):
     run, victim = scene.impute_until(stage)
     victim.kill()
@@ -168,6 +169,7 @@ def test_a_worker_killed_in_a_sweep_costs_only_that_sweep(scene, undisturbed, mo
 
 
 @pytest.mark.parametrize(("moment", "placement"), [("sweep", "spread"), ("write", "whole")])
+@pytest.mark.slow
 def test_a_grouped_run_that_loses_a_worker_gives_the_same_tables(
     scene, monkeypatch, spilling, moment, placement
 ):
@@ -185,6 +187,7 @@ def test_a_grouped_run_that_loses_a_worker_gives_the_same_tables(
     assert_same_run(finished, micefleet.impute(scene.table, **scene.settings))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_all_its_workers_and_takes_in_those_that_join(scene, undisturbed, spilling):
     run, _ = scene.impute_until("sweep", "spread")
     scene.have_workers(0)
@@ -199,6 +202,7 @@ def test_a_run_outlives_all_its_workers_and_takes_in_those_that_join(scene, undi
     services.wait_until(lambda: not scene.scratch_files(), "scratch files to be freed", 30)
 
 
+@pytest.mark.slow
 def test_a_client_killed_in_every_stage_resumes_each_time(scene, undisturbed):
     committed = {}
     for stage in ("ingest", "sweep", "write"):
@@ -271,6 +275,7 @@ def test_an_interrupted_s3_server_loses_nothing(s3, scene, undisturbed, stage):
     assert all(len(sweeps) <= 1 for sweeps in scene.sweeps_redone().values())
 
 
+@pytest.mark.slow
 def test_a_killed_scheduler_ends_the_run_with_a_remedy_that_works(scene, undisturbed):
     scene.tripwire.arm(MOMENTS["sweep"])
     with scene.command() as client:
