@@ -26,6 +26,10 @@ _DEPENDENT = 1e-6
 # A slope's prior sd is at least this share of the slope, found in at most so many fits.
 _TAIL = 0.4
 _MOST_PRIORS = 3
+# In log odds for a unit of spread. Within this, a likelihood is as good as normal.
+_SHORT_DEVIATION = 1.0
+# A draw adds about 1 to the deviance for each parameter. It may add twice that, and this much more.
+_SPARE_DEVIANCE, _MOST_DRAWS = 20, 8
 
 
 def response(cases: Cases, draw: Draw) -> np.ndarray:
@@ -36,6 +40,16 @@ def response(cases: Cases, draw: Draw) -> np.ndarray:
 
 def _block_sums(family: Family, draw: Draw, parameters: np.ndarray, curvature: bool, cases: Cases) -> Sums:
     return likelihood_sums(family, cases.matrix, response(cases, draw), parameters, curvature)
+
+
+def _added_deviance(family: Family, draw: Draw, drawn: np.ndarray, cases: Cases) -> float:
+    def loglik(parameters: np.ndarray) -> float:
+        coefficients, extras = family.split(parameters)
+        return family.derivatives(cases.matrix.scores(coefficients), y, extras).curvature().loglik
+
+    y = response(cases, draw)
+    with np.errstate(all="ignore"):
+        return 2 * (loglik(draw.fitted) - loglik(drawn))
 
 
 class LikelihoodMethod(Method):
@@ -66,10 +80,28 @@ class LikelihoodMethod(Method):
                 f"no convergence in {optimum.passes} passes; the best parameters were used"
             )
         draw.fitted = optimum.parameters
-        deviation = self.deviate(draw, optimum.factor, training.rng)
+        deviation = self._credible_deviation(training, draw, optimum.factor, margin)
         draw.details |= {"passes": optimum.passes, "loglik": optimum.loglik}
         draw.drawn = self.displaced(draw, deviation, margin)
         return deviation
+
+    def _credible_deviation(
+        self, training: Training, draw: Draw, factor: Cholesky, margin: np.ndarray
+    ) -> np.ndarray:
+        """Where a level never occurs, the likelihood is flat on one side and a wall on the other.
+
+        A normal draw knows of no wall, so one that the rows refute is made again.
+        """
+        tried, bearable = [], 2 * len(factor.active) + _SPARE_DEVIANCE
+        for _ in range(_MOST_DRAWS):
+            deviation = self.deviate(draw, factor, training.rng)
+            if np.abs(deviation).max() < _SHORT_DEVIATION:
+                return deviation
+            drawn = self.displaced(draw, deviation, margin)
+            if (lost := training.total(partial(_added_deviance, self.family(draw), draw, drawn))) < bearable:
+                return deviation
+            tried.append((np.nan_to_num(lost, nan=np.inf), deviation))
+        return min(tried, key=lambda each: each[0])[1]
 
     def deviate(self, draw: Draw, factor: Cholesky, rng: np.random.Generator) -> np.ndarray:
         return factor.deviate(rng)

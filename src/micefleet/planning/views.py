@@ -12,6 +12,7 @@ from micefleet.grammar import Node
 from micefleet.planning.dependencies import Dependencies
 from micefleet.planning.margins import merge_sketches, sketch
 from micefleet.planning.relations.adoption import Ruled
+from micefleet.planning.shares import share_misleads
 from micefleet.planning.systems import Systems
 from micefleet.sampler.plan import Move
 from micefleet.sampler.rules import grid
@@ -23,6 +24,7 @@ _PAIRS_PER_PART = 3
 _OFTEN_EQUAL, _CLOSE = 0.1, 0.25
 # Whole parts whose sum is at most this take donors with the same sum.
 _SMALL_SUM = 8
+_ROWS_PER_BAND, _MOST_BANDS = 75, 6
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,8 @@ class Views:
         for name, other in ((greater, lesser), (lesser, greater)):
             if name in drawable and other not in self._dependencies.downstream(name):
                 there, back = ("/", "*") if amounts and name == lesser else ("-", "+")
+                if there == "/" and self._is_better_without_share(lesser, greater, low, high):
+                    continue
                 view = self._number(
                     f"{name} {there} {other}",
                     Node(there, (_column(name), _column(other))),
@@ -170,7 +174,25 @@ class Views:
                     (name,),
                     int(np.isnan(specimen.values[name]).sum()),
                 )
-                yield from [replace(view, holds=(other,))] if view else []
+                if view:
+                    bands = self._bands(view, other, high) if there == "/" else None
+                    yield replace(view, holds=(other,), strata=bands)
+
+    def _bands(self, share: View, greater: str, sizes: np.ndarray) -> Expression | None:
+        """All of 2 is a usual share, and all of 600 is not. So donors come from the same band of sizes."""
+        if (count := min(len(sizes) // _ROWS_PER_BAND, _MOST_BANDS)) < 2:
+            return None
+        edges = np.unique(np.quantile(sizes, np.arange(1, count) / count))
+        name = self._ruled.claim(f"stratum of {share.column.name}")
+        return Expression.working(name, Node("rank", (_column(greater),), edges))
+
+    def _is_better_without_share(self, lesser: str, greater: str, low: np.ndarray, high: np.ndarray) -> bool:
+        """Only a share keeps ties above zero."""
+        ruled, barred = self._ruled, {lesser, greater, *self._dependencies.downstream(lesser)}
+        others = [each.name for each in ruled.schema.modelled if each.kind != "nominal"]
+        return np.mean((low == high) & (high > 0)) < _OFTEN_EQUAL and share_misleads(
+            ruled.specimen(), lesser, greater, [name for name in others if name not in barred]
+        )
 
     def within_strata(self, name: str) -> Iterator[View]:
         """A category that takes donors, where a column that it fixes was observed: the finest that was."""

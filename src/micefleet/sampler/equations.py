@@ -14,6 +14,7 @@ from micefleet.sampler.plan import Plan, Step, System
 _MOST_STEPS = 40
 # As a share of a value's size and spread: a step below this changes nothing.
 _SETTLED = 1e-11
+_ROUNDING = 2e-15
 # A step may take a positive factor down to this share of itself, and so never across a pole at zero.
 _LEAST_KEPT = 0.25
 # In steps of its rounding: how far a rounded column's equation may be from the value that it keeps.
@@ -143,7 +144,8 @@ def _slopes(
     current[name] = values + nudge
     moved = _results(system, current, held)
     current[name] = values
-    return (moved - results) / nudge
+    # A column that cancels leaves only rounding, which is no slope to solve by.
+    return np.where(np.abs(moved - results) < _ROUNDING * np.abs(results), 0, moved - results) / nudge
 
 
 def _spread(plan: Plan, name: str) -> float:

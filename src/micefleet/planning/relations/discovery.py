@@ -1,6 +1,7 @@
 """Which rules to try on all rows: those that are pinned, then those that the sample keeps."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from micefleet.settings import Settings
 WINDOW = 256
 # What rounding leaves over, as a share of each column's effect: for a plain sum, and for any other equation.
 _BLURRED_SUM, _BLURRED = 0.1, 0.03
+_PROBE_ROWS = 500
 
 
 class Discovery:
@@ -84,28 +86,66 @@ class Discovery:
         for members in dependent_sets(
             specimen, [name for name in numbers if schema[name].dtype[0] != "d"], True
         ):
-            self._take_best(product_labels(specimen, members))
+            self._take_equation(members, product_labels)
         solvable = [name for name in names if numbers and is_solvable(schema[name])]
         for members in dependent_sets(specimen, solvable, False):
             if not set(members).isdisjoint(numbers):
-                self._take_best(sum_labels(specimen, members))
+                self._take_equation(members, sum_labels)
 
     def _take_all(self, labels: Iterable[str]) -> None:
         for label in labels:
             if self._admits(relation := read_label(label, self._schema)):
                 self._take(relation)
 
-    def _take_best(self, labels: Sequence[str]) -> None:
+    def _take_equation(self, members: list[str], spell: Callable[[Specimen, list[str]], list[str]]) -> None:
+        """Among these columns or, if some of them cancel through an earlier equation, among the rest."""
+        ways = [read_label(label, self._schema) for label in spell(self._specimen, members)]
+        roundabout = [each for each in ways if self._admits(each) and self._cancels(each)]
+        if self._take_best([each for each in ways if not any(each is other for other in roundabout)]):
+            return
+        for earlier in self.taken[:] if roundabout else ():
+            if earlier.kind == "equation" and len(set(members) & set(earlier.columns)) > 1:
+                labels = spell(self._specimen, sorted(set(members) ^ set(earlier.columns)))
+                ways = [read_label(label, self._schema) for label in labels]
+                if self._take_best([each for each in ways if self._admits(each) and not self._cancels(each)]):
+                    return
+        self._take_best(roundabout)
+
+    def _cancels(self, relation: Relation) -> bool:
+        """Whether some equation would then seem to rest on a column that cannot move it."""
+        equations = {each.columns[0]: each for each in (*self.taken, relation) if each.kind == "equation"}
+        rows = slice(None, None, self._specimen.rows // _PROBE_ROWS + 1)
+
+        def result(name: str, nudged: str = "") -> np.ndarray:
+            if name in equations and (derive := equations[name].rule.derive):
+                return derive.evaluate({each: result(each, nudged) for each in derive.columns})
+            return self._specimen.values[name][rows] + (name == nudged) * self._specimen.margins[name].sd
+
+        def leaves(name: str) -> list[str]:
+            sources = equations[name].columns[1:] if name in equations else ()
+            return [leaf for each in sources for leaf in leaves(each)] or [name]
+
+        for name in equations:
+            for twice in (leaf for leaf, count in Counter(leaves(name)).items() if count > 1):
+                moves = np.abs(result(name, twice) - result(name))
+                if (
+                    len(moves := moves[np.isfinite(moves)])
+                    and moves.max() < 1e-8 * self._specimen.margins[name].sd
+                ):
+                    return True
+        return False
+
+    def _take_best(self, ways: Sequence[Relation]) -> bool:
         """Of ways to write one equation, the first that holds closely, or else loosely."""
         best = None
-        for label in labels:
-            relation = read_label(label, self._schema)
+        for relation in ways:
             if self._admits(relation) and self._holds(relation := self._with_slack(relation)):
                 best = best if best and relation.rule.loose else relation
                 if not relation.rule.loose:
                     break
         if best:
             self._take(best)
+        return bool(best)
 
     def _with_slack(self, relation: Relation) -> Relation:
         if relation.kind not in ("equation", "total"):
@@ -140,7 +180,9 @@ class Discovery:
         own = grid(column) ** 2 / 12 * (relation.kind == "equation")
         # Two columns that were rounded alike would agree exactly.
         twins = len(blurs) == 1 and np.isclose(blurs[0], own, rtol=0.05)
-        return not twins and error <= (own + sum(blurs)) * (1 + 4 / len(rows) ** 0.5)
+        # A source whose rounding would leave far more than is left was not rounded.
+        explained = own + sum(blur for blur in blurs if blur < 4 * error)
+        return not twins and error <= explained * (1 + 4 / len(rows) ** 0.5)
 
     def _admits(self, relation: Relation) -> bool:
         columns = set(relation.columns)
