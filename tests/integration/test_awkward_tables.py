@@ -201,3 +201,12 @@ def test_an_ordinal_column_that_a_predictor_almost_decides(method):
 )
 def test_a_table_with_nothing_to_impute_comes_back_as_it_is(table):
     pd.testing.assert_frame_equal(micefleet.impute(table).complete(1), table)
+
+
+def test_a_draw_does_not_make_a_level_common_where_it_never_occurs():
+    rng = np.random.default_rng(0)
+    size = np.exp(rng.uniform(0, 5, 700))
+    closed = pd.Series(rng.random(700) < 0.15 * (size < 3), dtype="boolean").mask(rng.random(700) < 0.3)
+    table = pd.DataFrame({"size": size, "large": size > 50, "closed": closed})
+    run = micefleet.impute(table, m=60, sweeps=1, discover=[])
+    assert max(run.complete(number).closed[closed.isna() & table.large].mean() for number in range(60)) < 0.05

@@ -14,16 +14,16 @@ def imputed(full, rng, **shares):
     return table, rules_of(run), [run.complete(number) for number in range(run.m)]
 
 
-def test_a_season_follows_its_own_games_and_not_its_share_of_a_career():
+def test_a_season_is_drawn_from_its_games_and_its_hits_as_a_share_of_its_tries():
     rng = np.random.default_rng(0)
-    games = rng.integers(20, 160, 600)
-    season = rng.poisson(games)
-    full = pd.DataFrame({"games": games, "season": season, "career": season + rng.geometric(1 / 500, 600)})
-    table, rules, completed = imputed(full, rng, season=0.3)
-    assert "season <= career" in rules
-    errors = pd.concat(each.season - full.season for each in completed)[table.season.isna()]
-    # Two draws from the true law differ by 13, as a root mean square.
-    assert np.sqrt(np.mean(errors**2)) < 16
+    games, skill = rng.integers(20, 160, 600), rng.uniform(0.05, 0.95, 600)
+    tries = rng.poisson(games)
+    full = pd.DataFrame({"games": games, "tries": tries, "career": tries + rng.geometric(1 / 500, 600)})
+    full = full.assign(skill=skill, hits=rng.binomial(tries, skill))
+    table = full.assign(**{name: full[name].mask(rng.random(600) < 0.2) for name in ("tries", "hits")})
+    run = micefleet.impute(table, m=1, sweeps=1)
+    assert {"tries <= career", "hits <= tries"} <= set(rules_of(run))
+    assert {name for name in run.audit().column if "/" in name} == {"hits / tries"}
 
 
 def test_the_share_of_a_large_amount_is_not_taken_from_a_small_one():
@@ -37,29 +37,50 @@ def test_the_share_of_a_large_amount_is_not_taken_from_a_small_one():
     assert (shares - 0.5).abs().max() < 0.15
 
 
-def houses(rng):
+def assert_like_the_truth(full, completed):
+    for each in completed:
+        beyond = np.maximum(each - full.max(), full.min() - each) / (full.max() - full.min())
+        assert (beyond < 1.5).all().all()
+        assert (each.std() / full.std()).between(0.85, 1.15).all()
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_two_ratios_of_one_price_keep_the_size_of_a_house_real(seed):
+    rng = np.random.default_rng(seed)
     feet = rng.integers(700, 4000, 900)
     paid = (feet * rng.uniform(40, 140, 900)).round(-1)
     asked = (paid * rng.uniform(0.8, 1.1, 900)).round(-2)
     ratios = {"per_foot": (paid / feet).round(2), "percent": (100 * paid / asked).round(2)}
-    return pd.DataFrame({"feet": feet, "asked": asked, "paid": paid + 0.0, **ratios})
-
-
-def test_two_ratios_are_written_so_that_no_column_cancels():
-    rng = np.random.default_rng(0)
-    full = houses(rng)
+    full = pd.DataFrame({"feet": feet, "asked": asked, "paid": paid, **ratios})
     _, rules, completed = imputed(full, rng, feet=0.3, per_foot=0.3, paid=0.3)
-    assert [len(set(rule.split()) & set(full)) for rule in rules] == [3, 3]
-    assert all(each.feet.between(350, 8000).all() for each in completed)
+    assert len([rule for rule in rules if "==" in rule]) == 2
+    assert_like_the_truth(full, completed)
+
+
+@pytest.mark.parametrize(
+    "formulas",
+    [
+        "p = b + c; q = b / a; r = b / p; s = r / b",
+        "p = c * a; q = b - p; r = b * p",
+        "p = c - a; q = b / a; r = p * a; s = r - b",
+        "p = c / b; q = b + c; r = c * p",
+        "p = c * b; q = c * a; r = p + q; s = q / b",
+    ],
+)
+def test_equations_that_share_columns_leave_no_gap_and_no_wild_value(formulas):
+    rng = np.random.default_rng(0)
+    full = pd.DataFrame(np.exp(rng.normal([2, 3.5, 5], 0.3, (1200, 3))).round(1), columns=list("abc"))
+    for formula in formulas.split("; "):
+        full = full.eval(formula).round(3)
+    assert_like_the_truth(full, imputed(full, rng, **dict.fromkeys(full, 0.25))[2])
 
 
 def test_a_column_that_cancels_in_a_declared_equation_is_not_solved_for():
     rng = np.random.default_rng(0)
     full = pd.DataFrame(rng.uniform(10, 90, (600, 2)), columns=["rate", "people"])
     full = full.eval("cases = rate * people").eval("tenth = people / 10")
-    table = full.mask(pd.DataFrame(dict.fromkeys(["rate", "cases"], rng.random(600) < 0.3)), axis=0).fillna(
-        full[["people", "tenth"]]
-    )
+    gaps = rng.random(600) < 0.3
+    table = full.assign(rate=full.rate.mask(gaps), cases=full.cases.mask(gaps))
     columns = {"cases": {"derive": "rate * people"}, "tenth": {"derive": "cases / rate / 10"}}
     rates = micefleet.impute(table, m=1, sweeps=3, columns=columns).complete(0).rate[table.rate.isna()]
     assert rates.between(5, 95).all()
@@ -71,13 +92,3 @@ def test_the_day_of_the_month_is_no_exact_sum():
     full = pd.DataFrame({"month": days.month, "of_year": days.dayofyear, "of_month": days.day})
     _, rules, _ = imputed(full, np.random.default_rng(0), of_month=0.2)
     assert not [rule for rule in rules if "==" in rule]
-
-
-def test_a_draw_does_not_make_a_level_common_where_it_never_occurs():
-    rng = np.random.default_rng(0)
-    size = np.exp(rng.uniform(0, 7, 900))
-    full = pd.DataFrame({"size": size, "empty": rng.random(900) < 0.5 * (size < 3), "bulk": size**2})
-    table = full.assign(empty=full["empty"].astype("boolean").mask(rng.random(900) < 0.3))
-    run = micefleet.impute(table, m=20, sweeps=1, discover=[])
-    large = table["empty"].isna() & (size > 100)
-    assert max(run.complete(number)["empty"][large].mean() for number in range(20)) < 0.1

@@ -8,13 +8,15 @@ import numpy as np
 
 from micefleet.numerics.noise import Noise
 from micefleet.sampler import rules
-from micefleet.sampler.block import Block, Current, save
+from micefleet.sampler.block import Block, Current
 from micefleet.sampler.plan import Plan, Step, System
 
 _MOST_STEPS = 40
 # As a share of a value's size and spread: a step below this changes nothing.
 _SETTLED = 1e-11
 _ROUNDING = 2e-15
+# Of each equation's own weight. A curve's slopes have 7 digits, so equations that repeat seem to differ.
+_RIDGE, _CURVED_RIDGE = 1e-13, 1e-7
 # A step may take a positive factor down to this share of itself, and so never across a pole at zero.
 _LEAST_KEPT = 0.25
 # In steps of its rounding: how far a rounded column's equation may be from the value that it keeps.
@@ -44,7 +46,7 @@ def reconcile(system: System, names: Sequence[str], current: Current, *, finely:
     plan = current.block.plan
     free = {name: rules.is_free(plan, name, current) for name in names}
     chosen = np.flatnonzero(
-        np.any(list(free.values()), axis=0) & current.any_observed(_equations(plan, system))
+        np.any(list(free.values()), axis=0) & current.any_observed(equations_in(plan, system))
     )
     if not len(chosen):
         return
@@ -65,7 +67,7 @@ def solve_lone_gaps(system: System, current: Current) -> list[str]:
     """Fill each gap that is the only one in an equation. Returns the columns that it may have changed."""
     plan, solved = current.block.plan, True
     names = [name for name in system.unknowns if name in current.block.imputed]
-    given = current.any_observed(_equations(plan, system))
+    given = current.any_observed(equations_in(plan, system))
     while solved:
         solved = False
         for name in names:
@@ -78,27 +80,14 @@ def solve_lone_gaps(system: System, current: Current) -> list[str]:
             _mend(system, part, {name: known}, alone=True, finely=True)
             current[name] = current[name].copy()
             current[name][chosen] = part[name]
-            solved |= len(_equations(plan, system)) > 1 and bool(np.isfinite(part[name]).any())
+            solved |= len(equations_in(plan, system)) > 1 and bool(np.isfinite(part[name]).any())
     return names
-
-
-def reconcile_block(block: Block, key: int) -> None:
-    """Make every row keep its equations. The design is rewritten, and its cross-products are not told."""
-    plan = block.plan
-    for system in plan.systems:
-        broken = _contradicted(plan, _equations(plan, system), Current(block))
-        current = Current(block, rows := np.flatnonzero(broken).astype(np.int32))
-        reconcile(system, system.unknowns, current, finely=True)
-        rules.propagate(plan, system.derived, current, block.observed.noise(key, rows).branch("reconciled"))
-        save((*system.unknowns, *system.derived), current)
-        block.write(fields := range(len(plan.design.fields)), current, track=False)
-        block.summarise(fields if len(rows) else (), track=False)
 
 
 def count_unmet(block: Block, step: Step) -> int:
     """The gaps that a step leaves to its derived columns, and whose rows contradict those."""
     current = Current(block, block.observed.gaps[step.name])
-    return int(_contradicted(block.plan, step.yields, current).sum())
+    return int(contradicted(block.plan, step.yields, current).sum())
 
 
 def slopes(system: System, name: str, current: Current) -> np.ndarray:
@@ -106,11 +95,11 @@ def slopes(system: System, name: str, current: Current) -> np.ndarray:
     return _slopes(system, name, current, _results(system, current))
 
 
-def _equations(plan: Plan, system: System) -> list[str]:
+def equations_in(plan: Plan, system: System) -> list[str]:
     return [name for name in system.derived if plan.rules[name].equation]
 
 
-def _contradicted(plan: Plan, equations: Sequence[str], current: Current) -> np.ndarray:
+def contradicted(plan: Plan, equations: Sequence[str], current: Current) -> np.ndarray:
     each = (rules.contradicts(plan, name, current) for name in equations)
     return np.any([np.zeros(current.size, bool), *each], axis=0)
 
@@ -171,7 +160,10 @@ def _rounded(name: str, current: Current, alone: bool = False) -> np.ndarray:
 def _mend(system: System, current: Current, free: Freedom, *, alone: bool = False, finely: bool) -> None:
     """Solve again where an equation is still broken: for more decimals, then around rounded results."""
     plan = current.block.plan
-    equations, floats = _equations(plan, system), [name for name in free if plan.schema[name].dtype[0] == "f"]
+    equations, floats = (
+        equations_in(plan, system),
+        [name for name in free if plan.schema[name].dtype[0] == "f"],
+    )
     decimals = [name for name in floats if finely and 0 < plan.schema[name].step < 1]
     unrounded = [name for name in floats if not plan.schema[name].step]
     rounded = [name for name in equations if rules.grid(plan.schema[name]) and len(equations) > 1]
@@ -179,7 +171,7 @@ def _mend(system: System, current: Current, free: Freedom, *, alone: bool = Fals
         if names:
             trial = current.part(np.arange(current.size))
             rules.propagate(plan, system.derived, trial)
-            broken = _contradicted(plan, equations, trial)
+            broken = contradicted(plan, equations, trial)
             _solve(system, trial, {name: free[name] & broken for name in names}, alone, held)
             current.update(
                 {name: np.where(free[name] & broken, trial[name], current[name]) for name in names}
@@ -190,22 +182,25 @@ def _mend(system: System, current: Current, free: Freedom, *, alone: bool = Fals
 
 def _force(system: System, current: Current, free: Freedom, decimals: Sequence[str]) -> None:
     """Where nothing else keeps the equations, one gap takes the widest limits, even across zero."""
-    plan, equations = current.block.plan, _equations(current.block.plan, system)
+    plan, equations = current.block.plan, equations_in(current.block.plan, system)
     settled = current.part(np.arange(current.size))
     rules.propagate(plan, system.derived, settled)
-    broken = _contradicted(plan, equations, settled)
+    broken = contradicted(plan, equations, settled)
     # The column that comes nearest to zero is the likeliest to cross it.
     names = sorted(free, key=lambda name: abs(plan.margins[name].mean) / _spread(plan, name))
     for sign, name in product((1, -1), names):
         if len(rows := np.flatnonzero(broken & free[name])):
             trial = settled.part(rows)
+            defined = np.isfinite(_results(system, trial))
             trial[name] = sign * trial[name]
             _solve(system, trial, {name: np.ones(len(rows), bool)}, alone=True)
             trial[name] = trial[name].clip(*_limits(name, trial, alone=True))
             if name not in decimals:
                 trial[name] = _rounded(name, trial, alone=True)
             rules.propagate(plan, system.derived, trial)
-            kept = ~_contradicted(plan, equations, trial) & np.isfinite(trial[name])
+            kept = ~contradicted(plan, equations, trial) & np.isfinite(trial[name])
+            # A division by zero contradicts nothing, and is no solution.
+            kept &= (np.isfinite(_results(system, trial)) >= defined).all(axis=0)
             current[name] = current[name].copy()
             current[name][rows[kept]], broken[rows[kept]] = trial[name][kept], False
 
@@ -224,8 +219,9 @@ def _solve(
     x, rows = np.array([current[name] for name in names]), np.flatnonzero(movable.any(axis=0))
     spreads = np.array([[_spread(plan, name)] for name in names])
     positive = np.array([[plan.rules[name].floor >= 0] for name in names])
-    equations = _equations(plan, system)
+    equations = equations_in(plan, system)
     slack = np.array([[_SLACK * rules.grid(plan.schema[name]) * (name in held)] for name in equations])
+    ridge = _RIDGE if system.linear or len(equations) == 1 else _CURVED_RIDGE
     for _ in range(_MOST_STEPS):
         part, before = current.part(rows), x[:, rows]
         part.update(zip(names, before, strict=True))
@@ -242,9 +238,10 @@ def _solve(
         jacobian = np.where(np.isfinite(jacobian + errors) & movable[:, None, rows], jacobian, 0)
         known[rows] |= jacobian.any(axis=(0, 1))
         weights = np.nan_to_num(np.where(positive, np.abs(before) + 1e-6 * spreads, spreads))
-        step = _least_step(jacobian, weights, np.nan_to_num(errors, posinf=0, neginf=0))
+        errors = np.nan_to_num(errors, posinf=0, neginf=0)
+        step = _least_step(jacobian, weights, errors, ridge)
         if (stopped := (before <= low) & (step < 0) | (before >= high) & (step > 0)).any():
-            step = _least_step(jacobian, weights * ~stopped, np.nan_to_num(errors, posinf=0, neginf=0))
+            step = _least_step(jacobian, weights * ~stopped, errors, ridge)
         x[:, rows] = after = np.where(step != 0, (before + step).clip(low, high), before)
         rows = rows[(np.abs(after - before) > _SETTLED * (np.abs(before) + spreads)).any(axis=0)]
         if not len(rows):
@@ -253,18 +250,16 @@ def _solve(
     return known
 
 
-def _least_step(jacobian: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> np.ndarray:
+def _least_step(jacobian: np.ndarray, weights: np.ndarray, errors: np.ndarray, ridge: float) -> np.ndarray:
     """Shapes: (unknowns, equations, rows), (unknowns, rows) and (equations, rows)."""
-    weighted = jacobian * weights[:, None]
-    # A loop, so that a row's sum does not depend on how many rows there are.
-    normal = reduce(np.add, (each[:, None] * own for each, own in zip(weighted, jacobian, strict=True))).T
-    diagonal = np.arange(len(errors))
+    # Loops, so that a row's sum does not depend on how many rows there are.
+    jacobian = jacobian * (roots := np.sqrt(weights))[:, None]
+    sizes = reduce(np.hypot, np.abs(jacobian))
     # Equations that repeat each other, or that have no free unknown, must not make this singular.
-    sizes = normal[:, diagonal, diagonal]
-    normal[:, diagonal, diagonal] = np.where(sizes > 0, sizes * (1 + 1e-13), 1)
-    pulls = (
-        errors / normal[:, 0, 0]
-        if len(errors) == 1
-        else np.linalg.solve(normal, errors.T[..., None])[..., 0].T
-    )
-    return -reduce(np.add, (weighted[:, place] * pull for place, pull in enumerate(pulls)))
+    sizes[sizes == 0] = np.inf
+    jacobian, pulls = jacobian / sizes, errors / sizes
+    if len(errors) > 1:
+        normal = reduce(np.add, (each[:, None] * each for each in jacobian)).T
+        normal[:, *np.diag_indices(len(errors))] = 1 + ridge
+        pulls = np.linalg.solve(normal, pulls.T[..., None])[..., 0].T
+    return -roots * reduce(np.add, (jacobian[:, place] * pull for place, pull in enumerate(pulls)))

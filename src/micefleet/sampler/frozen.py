@@ -16,11 +16,11 @@ from micefleet.numerics.noise import derive_key
 from micefleet.sampler.block import Block, Memory, Observed, hidden_values
 from micefleet.sampler.chain import Chain
 from micefleet.sampler.effects import mixed_models, write_effects
-from micefleet.sampler.equations import reconcile_block
 from micefleet.sampler.groups import Groups
 from micefleet.sampler.history import recall_effects, recall_groups, remember_effects, remember_groups
 from micefleet.sampler.mixed import MixedModel
 from micefleet.sampler.plan import Plan, Step
+from micefleet.sampler.reconciling import reconcile_block
 from micefleet.sampler.shard import Donations, Fill, Query, Shard, fill_block, fill_determined
 from micefleet.sampler.start import start_phases
 

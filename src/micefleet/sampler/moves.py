@@ -12,6 +12,7 @@ from micefleet.sampler import equations, rules
 from micefleet.sampler.block import NO_ROWS, Block, Current
 from micefleet.sampler.draws import ROUNDS, batches, best_of, repeated
 from micefleet.sampler.plan import Step
+from micefleet.sampler.reconciling import far_fetched
 
 # Candidates for a cell whose present value breaks an equation, after the usual rounds.
 _SEARCH = 256
@@ -47,7 +48,7 @@ class Moving:
         """The views drawn, and their rows with the column set. A row that finds no value keeps its own."""
         views, values = np.full((2, len(rows)), np.nan)
         pending, before = np.arange(len(rows)), Current(self.block, rows)
-        held = rules.faults(self.plan, self.step, before)
+        held = self._faults(before)
         broken = (held >= rules.BROKEN) & bool(self.move.anchor)
         tolerated = np.minimum(held, rules.BROKEN - 1)
         for number, tries in enumerate((*ROUNDS, _SEARCH)):
@@ -90,7 +91,13 @@ class Moving:
         allowed = (low <= values) & (values <= high)
         if self.column.categorical:
             allowed &= (values >= 0) & (values < len(self.column.levels))
-        return drawn, values, np.where(allowed, rules.faults(self.plan, self.step, trial), rules.BROKEN)
+        return drawn, values, np.where(allowed, self._faults(trial), rules.BROKEN)
+
+    def _faults(self, current: Current) -> np.ndarray:
+        faults = rules.faults(self.plan, self.step, current)
+        if self.move.anchor:
+            faults += far_fetched(self.plan.system_of(self.column.name), current)
+        return faults
 
     def _sparseness(self, current: Current) -> np.ndarray:
         """How many values of the anchor lie between two that a rounded partner can give.

@@ -18,10 +18,11 @@ from micefleet.numerics.vectors import moments
 from micefleet.sampler import rules
 from micefleet.sampler.block import NO_ROWS, Block, Current, known_values, save
 from micefleet.sampler.draws import Drawing
-from micefleet.sampler.equations import count_unmet, follow, reconcile_block, solve_lone_gaps
+from micefleet.sampler.equations import count_unmet, follow, solve_lone_gaps
 from micefleet.sampler.group_level import copy_known, draw_for_groups
 from micefleet.sampler.moves import Moving, movable_rows
 from micefleet.sampler.plan import Plan, Step
+from micefleet.sampler.reconciling import reconcile_block
 
 #: Donors come from the shortest run of blocks expected to hold this many.
 POOL_ROWS = 32_000

@@ -21,6 +21,7 @@ _RIDGE = 1e-12
 _ROUNDING, _SUSPECT = 0.02, 0.3
 _MOST_FRUITLESS = 24
 _CLEAR = 5
+_REMAINDER = 2
 
 
 @dataclass
@@ -185,6 +186,7 @@ def sum_labels(specimen: Specimen, names: list[str]) -> list[str]:
             if plain.all() and not specimen.schema[name].categorical:
                 rank = (
                     doubt < 1,
+                    _is_remainder(slopes, spreads, target),
                     int((plain < 0).sum()),
                     # A spike at zero survives in a column that is drawn, and not in one that is computed.
                     specimen.margins[name].quantile(0.05) == 0,
@@ -220,10 +222,16 @@ def product_labels(specimen: Specimen, names: list[str]) -> list[str]:
         ]
         above = " * ".join(each for each, power in zip(spelt, powers, strict=True) if power > 0)
         below = "".join(f" / {each}" for each, power in zip(spelt, powers, strict=True) if power < 0)
+        remainder = _is_remainder(powers, np.sqrt(covariance.diagonal()), target)
         for place, doubt in enumerate((4 * error + 1e-3 * abs(factor), 4 * error, error / 4)):
             label = f"{quote(name)} == {_spell_sum([(_plainest(factor, doubt), above)])}{below}"
-            ranked.append((place, int((powers < 0).sum()), len(label), -target, label))
+            ranked.append((place, remainder, int((powers < 0).sum()), len(label), -target, label))
     return list(dict.fromkeys(each[-1] for each in sorted(ranked)))
+
+
+def _is_remainder(slopes: np.ndarray, spreads: np.ndarray, target: int) -> bool:
+    """Whether the sources all but cancel. Small errors in their draws would then swamp the target."""
+    return bool(np.linalg.norm(slopes * np.delete(spreads, target)) > _REMAINDER * spreads[target])
 
 
 def _as_numbers(specimen: Specimen, name: str, working: np.ndarray) -> np.ndarray:
