@@ -22,8 +22,8 @@ class Curvature(NamedTuple):
     """The log likelihood and its negative second derivatives."""
 
     loglik: float
-    #: By scores s and t, for each row.
-    weights: Callable[[int, int], np.ndarray]
+    #: By scores s and t, for each row. In place of t, a slice of scores other than s.
+    weights: Callable[[int, int | slice], np.ndarray]
     #: By each extra and the one score, for each row: shape (extras, rows). None where zero.
     mixed: np.ndarray | None = None
     #: By pairs of extras, summed over rows.

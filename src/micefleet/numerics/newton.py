@@ -68,7 +68,7 @@ def tile_sums(
     pairs = [(s, t) for s in range(family.scores) for t in range(s)]
     blocks = {}
     if len(pairs) >= _MANY_PAIRS:
-        by_pair = np.array([weighted(second.weights(*pair)) for pair in pairs])
+        by_pair = np.concatenate([weighted(second.weights(s, slice(s))) for s in range(1, family.scores)])
         blocks = dict(zip(pairs, matrix.grams(by_pair), strict=True))
     for s, t in (*pairs, *((s, s) for s in range(family.scores))):
         one, other = slice(s * width, (s + 1) * width), slice(t * width, (t + 1) * width)
