@@ -51,7 +51,7 @@ def kernels(options):
         ones, change, width = np.ones((1, rows), np.float32), np.zeros((1, x.width)), x.width
 
         def write(m, ones=ones, change=change):
-            m.x.write(m.rows, 1, ones[:, : len(m)] * np.float32(rng.random()), change)
+            m.x.write(m.rows, [1], ones[:, : len(m)] * np.float32(rng.random()), change)
 
         def gradient(m, ones=ones):
             for tile in m.tiles():

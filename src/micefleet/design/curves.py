@@ -166,9 +166,10 @@ class Cells:
 
 
 def cell_numbers(cells: Sequence[Cells], values: Values) -> np.ndarray:
-    return np.ravel_multi_index(
-        tuple(each(values[each.column]) for each in cells), [len(each.points) + 1 for each in cells]
-    )
+    numbers = cells[0](values[cells[0].column])
+    for each in cells[1:]:
+        numbers = numbers * (len(each.points) + 1) + each(values[each.column])
+    return numbers
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,5 @@ class CellMeans(Field):
     means: np.ndarray
 
     def encode(self, values: Values) -> np.ndarray:
-        return self.means[cell_numbers(self.cells, values), fold_of(values[IDENTITIES], self.means.shape[1])][
-            None
-        ]
+        folds, numbers = self.means.shape[1], cell_numbers(self.cells, values)
+        return self.means.take(numbers * folds + fold_of(values[IDENTITIES], folds))[None]

@@ -134,7 +134,9 @@ class GroupSummary(GroupField):
 def fold_of(identities: np.ndarray, folds: int) -> np.ndarray:
     # Multiplying by the golden ratio keeps a period in the rows from lining up with the folds.
     mixed = identities.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    return (mixed >> np.uint64(40)).astype(np.intp) % folds
+    high = (mixed >> np.uint64(40)).view(np.intp)
+    # NumPy divides several times faster than it takes remainders.
+    return high - high // folds * folds
 
 
 def robust_spread(quantiles: np.ndarray) -> float:

@@ -271,13 +271,13 @@ def replace(
     x: np.ndarray,
     flags: np.ndarray,
     rows: np.ndarray,
-    first_slot: int,
+    slots: np.ndarray,
     cells: np.ndarray,
     change: np.ndarray,
     moved: np.ndarray,
     steps: np.ndarray,
 ) -> None:
-    """Write cells[s, i] to x[rows[i], first_slot + s].
+    """Write cells[s, i] to x[rows[i], slots[s]].
 
     Unless `change` is empty, change[s] gains the sum of (new - old) times the mean of the old and new
     rows. Added to both its row and its column of a cross-product matrix, that brings it up to date.
@@ -287,7 +287,7 @@ def replace(
     for first in range(0, len(rows), height):
         run = rows[first : first + height]
         for s in range(len(cells)):
-            slot, new = first_slot + s, cells[s][first : first + height]
+            slot, new = slots[s], cells[s][first : first + height]
             if len(change):
                 count, squares = 0, 0.0
                 for i in range(len(run)):

@@ -1,7 +1,7 @@
 """A design's cells, and for chosen rows and columns the three products that every model needs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,10 +70,12 @@ class Packed:
     def take(self, rows: np.ndarray) -> Packed:
         return Packed(self.numbers.take(rows, axis=0), self.flags.take(rows, axis=0))
 
-    def write(self, rows: np.ndarray, slot: int, cells: np.ndarray, change: np.ndarray = UNTRACKED) -> None:
+    def write(
+        self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, change: np.ndarray = UNTRACKED
+    ) -> None:
         """See `kernels.replace`."""
         work = np.empty(kernels.RUN, np.int32), np.empty(kernels.RUN)
-        kernels.replace(self.numbers, self.flags, rows, slot, cells, change, *work)
+        kernels.replace(self.numbers, self.flags, rows, np.array(slots, np.intp), cells, change, *work)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """One block of rows: what was observed, which all chains share, and one chain's current values."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -237,7 +237,7 @@ class Block:
             if span.start < design.numbers:
                 by_slot[span.start : span.stop] = field.encode(Current(self))
             else:
-                self.x.write(rows, span.start, field.encode(Current(self)))
+                self.x.write(rows, span, field.encode(Current(self)))
         kernels.transpose(by_slot, self.x.numbers)
         self._sums = None
         self.summarise(range(len(design.fields)), track=False)
@@ -323,14 +323,14 @@ class Block:
             return self.observed.gap_products.over(name, gaps)
         return gaps.gram(precise=precise)
 
-    def write(self, fields: Iterable[int], current: Current, *, track: bool) -> list[np.ndarray]:
-        """Rewrite design fields in the rows of `current`, and return what `write_slots` gives for each."""
+    def write(self, fields: Sequence[int], current: Current, *, track: bool) -> list[np.ndarray]:
+        """Rewrite design fields in the rows of `current`, and return what `write_slots` gives, if any."""
         design, rows = self.plan.design, current.rows
         assert rows is not None
-        return [
-            self.write_slots(rows, design.spans[number].start, design.fields[number].encode(current), track)
-            for number in fields
-        ]
+        if not (cells := [design.fields[number].encode(current) for number in fields]):
+            return []
+        joined = np.concatenate(cells) if len(cells) > 1 else cells[0]
+        return [self.write_slots(rows, design.slots(fields)[1:].tolist(), joined, track)]
 
     def summarise(self, fields: Iterable[int], *, track: bool) -> list[np.ndarray]:
         """As `write`, for the group summaries among these fields, in every row."""
@@ -352,18 +352,20 @@ class Block:
                 else:
                     earlier = (past.means[number], past.sizes[summary.level]) if (past := self.past) else ()
                     cells = groups.means(cells, summary.level, *earlier)
-                changes.append(self.write_slots(rows, design.spans[number].start, cells, track))
+                changes.append(self.write_slots(rows, design.spans[number], cells, track))
         return changes
 
-    def write_slots(self, rows: np.ndarray, first: int, cells: np.ndarray, track: bool) -> np.ndarray:
+    def write_slots(
+        self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, track: bool
+    ) -> np.ndarray:
         """If tracking, return `kernels.replace`'s change."""
         fittable, cells = self.observed.fittable, np.ascontiguousarray(cells)
         change = np.zeros((len(cells), self.x.width)) if track else UNTRACKED
         if self._sums:
-            self._sums.changed(range(first, first + len(cells)))
+            self._sums.changed(slots)
         if fittable is None:
-            self.x.write(rows, first, cells, change)
+            self.x.write(rows, slots, cells, change)
         else:
             for chosen, own in ((fittable[rows], change), (~fittable[rows], UNTRACKED)):
-                self.x.write(rows[chosen], first, cells.compress(chosen, axis=1), own)
+                self.x.write(rows[chosen], slots, cells.compress(chosen, axis=1), own)
         return change

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any, Protocol
@@ -12,9 +12,10 @@ import numpy as np
 from micefleet.methods import Cases, Draw, Record, Training, method_for, method_named
 from micefleet.methods.analysis import draw_analysis
 from micefleet.methods.base import gram_of
+from micefleet.methods.scores import bordered
 from micefleet.numerics.matrix import is_narrow, submatrix
 from micefleet.numerics.noise import derive_key, generator
-from micefleet.sampler.effects import EffectsQuery, draw_mixed_model, most_passes
+from micefleet.sampler.effects import EffectsQuery, draw_mixed_model, fixed_slots, most_passes
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import (
@@ -142,17 +143,17 @@ class Chain:
         """Put a step's group effects in the design, and return the models that they came from."""
         models, rng = [], training.rng
 
-        def cross_products(slots: np.ndarray) -> np.ndarray:
-            return self.cross_products(step.name, slots, training.completed, precise=True)[0]
-
         for effect in step.effects:
             memory = self._memories.setdefault(f"effect {effect.slot} of {owner}", {})
             alone = self.plan.exact_in_one_sweep or not (memory or training.starting)
             passes = most_passes(sweep, repeat, alone)
-            model = draw_mixed_model(
-                self.ask, cross_products, effect, step, training.completed, passes, memory, rng
-            )
-            change = self.ask(EffectsQuery(model, int(rng.integers(2**63))))
+            slots, plain = np.append(fixed_slots(step), effect.own), None
+            if effect.own:
+                plain = self.cross_products(step.name, slots, training.completed, precise=True)[0]
+            model = draw_mixed_model(self.ask, plain, effect, step, training.completed, passes, memory, rng)
+            change, products = self.ask(EffectsQuery(model, int(rng.integers(2**63))))
+            if plain is not None and products is not None:
+                training.known.append((np.append(slots, effect.slot), bordered(plain, products)))
             if self._cross is not None and self._peak is not None:
                 change[0, effect.slot] *= 2
                 self._cross[effect.slot] = self._cross[:, effect.slot] = change[0]
@@ -233,6 +234,8 @@ class Chain:
 class _Training(Training):
     chain: Chain
     completed: bool
+    #: Slots and their exact cross-products, if drawing the group effects gave them.
+    known: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:
         return self.chain.ask(
@@ -241,6 +244,9 @@ class _Training(Training):
 
     def cross_products(self, precise: bool) -> tuple[np.ndarray, float]:
         slots = np.append(self.slots, self.target.slot)
+        for known, cross in self.known:
+            if (same := slots[:, None] == known).any(axis=1).all():
+                return submatrix(cross, same.argmax(axis=1)), 0.0
         return self.chain.cross_products(self.target.column.name, slots, self.completed, precise)
 
     def level_counts(self) -> np.ndarray:

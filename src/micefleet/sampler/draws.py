@@ -163,7 +163,7 @@ class Drawing:
         assert analysis and self.outcome and rows is not None
         matrix, y = Matrix.whole(self.block.x.take(rows), self.outcome.slots), trial[analysis.name]
         for number in self.step.fields:
-            matrix.x.write(matrix.rows, design.spans[number].start, design.fields[number].encode(trial))
+            matrix.x.write(matrix.rows, design.spans[number], design.fields[number].encode(trial))
         for effect in analysis.effects:
             if effect.own_slope:
                 before, after = (

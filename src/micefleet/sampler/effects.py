@@ -39,7 +39,7 @@ _ROWS_PER_KEPT_SLOT, _CURVATURE_USES, _CURVATURE_REACH = 50, 5, 0.25
 def _write(block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, track: bool) -> np.ndarray:
     """If tracking, return the slot's cross-products as a change from zeros."""
     block.x.numbers[:, slot] = 0
-    return block.write_slots(rows, slot, effects.astype(np.float32, copy=False)[None], track)
+    return block.write_slots(rows, [slot], effects.astype(np.float32, copy=False)[None], track)
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,22 @@ class ScoringQuery:
 
 @dataclass(frozen=True)
 class EffectsQuery:
-    """An order to draw the effects, which answers with their cross-products."""
+    """An order to draw the effects. It answers with their cross-products, and `GroupTotals.products`."""
 
     model: MixedModel
     key: int
 
-    def answer(self, block: Block) -> np.ndarray:
+    def answer(self, block: Block) -> tuple[np.ndarray, np.ndarray | None]:
         slot = self.model.effect.slot
         if not self.model.effect.own:
             rows, effects = MixedRows(self.model, block, fitting=False).draw(self.key)
         else:
-            by_group = GroupTotals(self.model, block, fitting=False).draw(self.key)
+            totals = GroupTotals(self.model, block, fitting=False)
+            by_group = totals.draw(self.key).astype(np.float32)
             if block.fits_on_all:
-                return block.sums.write(slot, by_group, from_zeros=True)[None]
+                return block.sums.write(slot, by_group, from_zeros=True)[None], totals.products(by_group)
             rows, effects = np.arange(len(block.x), dtype=np.int32), by_group.take(block.groups.inner)
-        return _write(block, slot, rows, effects, block.plan.keeps_cross_products)
+        return _write(block, slot, rows, effects, block.plan.keeps_cross_products), None
 
 
 def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:
@@ -82,6 +83,11 @@ def write_effects(block: Block, model: MixedModel, key: int, prior: Known | None
     _write(block, slot, rows, effects, track=False)
 
 
+def fixed_slots(step: Step) -> np.ndarray:
+    drawn = {each.slot for each in step.effects}
+    return np.array([slot for slot in step.slots.tolist() if slot not in drawn])
+
+
 def most_passes(sweep: int, repeat: int, alone: bool) -> int:
     """A fit that is not `alone` goes on in later updates, so none waits for one that never settles."""
     if alone:
@@ -91,7 +97,7 @@ def most_passes(sweep: int, repeat: int, alone: bool) -> int:
 
 def draw_mixed_model(
     ask: Callable[[ScoringQuery], Sums],
-    cross_products: Callable[[np.ndarray], np.ndarray],
+    plain: np.ndarray | None,
     effect: Effect,
     step: Step,
     completed: bool,
@@ -99,8 +105,11 @@ def draw_mixed_model(
     memory: Record,
     rng: np.random.Generator,
 ) -> MixedModel:
-    """Fit on all rows by Fisher scoring, from where `memory` left off, and draw the parameters."""
-    slots = step.slots[~np.isin(step.slots, [each.slot for each in step.effects])]
+    """Fit on all rows by Fisher scoring, from where `memory` left off, and draw the parameters.
+
+    If group totals suffice, `plain` has the cross-products of the `fixed_slots` and the column.
+    """
+    slots = fixed_slots(step)
     variances, latent = effect.variances, bool(effect.outcome.cuts)
     known = dict(zip(memory["slots"].tolist(), memory["coefficients"], strict=True)) if memory else {}
     total = memory.get("total", effect.residual_variance)
@@ -116,7 +125,6 @@ def draw_mixed_model(
         crossed,
     )
     precisions = np.where(slots == 0, 1e-2, 1) / (_LATENT_PRIOR_SD if latent else _PRIOR_SD) ** 2
-    plain = cross_products(np.append(slots, effect.own)) if effect.own else None
     settled = _SETTLED if memory else _FIRST_SETTLED
     for _ in range(passes):
         factor = _kept_factor(memory.get("curvature"), model)

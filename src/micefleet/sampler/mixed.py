@@ -128,7 +128,7 @@ class MixedRows:
         if model.effect.own_slope:
             effects, slopes = self._with_slopes(last, filtered.states, key, prior)
             slopes = (slopes / (sd if latent else 1)).astype(np.float32)
-            self.block.write_slots(self.matrix.rows, model.effect.own_slope, slopes[None], track=False)
+            self.block.write_slots(self.matrix.rows, [model.effect.own_slope], slopes[None], track=False)
         # A latent's are scaled so that their coefficient is about one, which no prior holds back.
         effects = (effects + self.offsets) / (sd if latent else 1)
         if self._one_per_group:
@@ -181,16 +181,18 @@ class GroupTotals:
         return Filtered(series, variances.states(self.model.parameters), scoring=scoring)
 
     def sums(self) -> Sums:
-        totals = self._totals / self._roots[:, None]
-        totals[:, -1] = self._residuals
-        filtered, between = self._filtered(scoring=True), totals.T @ totals
+        filtered, noise = self._filtered(scoring=True), self.model.parameters[0]
         if len(self.groups.starts) == 1:
             # The totals are independent already.
-            weighted = (totals.T * filtered.weights) @ totals
+            weights = (filtered.weights - 1 / noise) / self._roots**2
+            cross = _of_residuals((self._totals.T * weights) @ self._totals, self.model)
         else:
-            weighted = filtered.cross_products(Matrix.of(totals))
-        cross = weighted - between / self.model.parameters[0]
-        moments = np.array([self._sizes.sum(), np.count_nonzero(self._sizes), between[-1, -1]])
+            totals = self._totals / self._roots[:, None]
+            totals[:, -1] = self._residuals
+            cross = filtered.cross_products(Matrix.of(totals)) - totals.T @ totals / noise
+        moments = np.array(
+            [self._sizes.sum(), np.count_nonzero(self._sizes), self._residuals @ self._residuals]
+        )
         return Sums(cross, filtered.information(), moments, None)
 
     def draw(self, key: int) -> np.ndarray:
@@ -198,13 +200,22 @@ class GroupTotals:
         noise = self.block.observed.noise(key, self.groups.order.take(self._firsts))
         return self._filtered(scoring=False).draw(_normals(noise)) / self._roots
 
+    def products(self, effects: np.ndarray) -> np.ndarray:
+        """Over the rows fitted, of each group's effect with the predictors, the column and itself."""
+        return np.append(effects @ self._totals, (effects * self._sizes) @ effects)
+
+
+def _of_residuals(cross: np.ndarray, model: MixedModel) -> np.ndarray:
+    """Cross-products of the predictors and the column, with its residual in its place."""
+    change = np.eye(len(cross))
+    change[:-1, -1] = -model.coefficients
+    return change.T @ cross @ change
+
 
 def with_spread_within(sums: Sums, model: MixedModel, cross: np.ndarray) -> Sums:
     """Complete those of `GroupTotals`, given the plain cross-products of the predictors and the column."""
     (rows, groups, between), noise = sums.moments, model.parameters[0]
-    to_residuals = np.eye(len(cross))
-    to_residuals[:-1, -1] = -model.coefficients
-    cross, information = to_residuals.T @ cross @ to_residuals, sums.information.copy()
+    cross, information = _of_residuals(cross, model), sums.information.copy()
     nudge = model.effect.variances.nudges(model.parameters)[0] / noise
     information[0, 1] += nudge * (max(cross[-1, -1] - between, 0) / noise - (rows - groups)) / 2
     information[1, 1] += nudge**2 * (rows - groups) / 2

@@ -107,7 +107,7 @@ def test_replacing_cells_keeps_cross_products_up_to_date(rng, first):
     expected, change = unpacked(x), np.zeros((3, 32))
     cross, cells = expected.T @ expected, rng.standard_normal((3, 300), np.float32)
     cells = cells if first < 16 else (cells > 0).astype(np.float32)
-    x.write(rows, first, cells, change)
+    x.write(rows, range(first, first + len(cells)), cells, change)
     cross[slots] += change
     cross[:, slots] += change.T
     expected[rows, slots] = cells.T
