@@ -75,6 +75,14 @@ def test_equations_that_share_columns_leave_no_gap_and_no_wild_value(formulas):
     assert_like_the_truth(full, imputed(full, rng, **dict.fromkeys(full, 0.25))[2])
 
 
+def test_a_difference_holds_to_its_last_digit_beside_whole_numbers():
+    rng = np.random.default_rng(0)
+    full = pd.DataFrame({"quota": rng.integers(5, 95, 900), "sold": rng.gamma(4, 5, 900).round(1)})
+    full = full.assign(short=(full.quota - full.sold).round(1))
+    for each in imputed(full, rng, quota=0.3, sold=0.3, short=0.3)[2]:
+        np.testing.assert_allclose(each.short, each.quota - each.sold, atol=1e-6)
+
+
 def test_a_column_that_cancels_in_a_declared_equation_is_not_solved_for():
     rng = np.random.default_rng(0)
     full = pd.DataFrame(rng.uniform(10, 90, (600, 2)), columns=["rate", "people"])

@@ -157,6 +157,7 @@ def sum_labels(specimen: Specimen, names: list[str]) -> list[str]:
     if x.shape[1] < len(names) + _SPARE_ROWS or not (spreads := x.std(axis=1)).all():
         return []
     centres, ranked = x.mean(axis=1), []
+    grids = np.array([grid(specimen.rounded(name)) for name in names])
     covariance, rows = _covariance(x / spreads[:, None])
     for target, name in enumerate(names):
         sources = np.delete(np.arange(len(names)), target)
@@ -175,7 +176,7 @@ def sum_labels(specimen: Specimen, names: list[str]) -> list[str]:
             slack += np.abs((plain - slopes) * (np.abs(plain) != 1)) @ np.abs(centres[sources]) * (doubt > 1)
             constant = _shortest(
                 centres[target] - plain @ centres[sources],
-                slack + 0.1 * grid(specimen.rounded(name)) * (doubt > 1),
+                slack + 0.1 * grids[target] * (doubt > 1),
             )
             if (plain == -1).all() and len(names) > 2:
                 label = f"{' + '.join(map(quote, names))} == {spell(constant)}"
@@ -186,6 +187,8 @@ def sum_labels(specimen: Specimen, names: list[str]) -> list[str]:
             if plain.all() and not specimen.schema[name].categorical:
                 rank = (
                     doubt < 1,
+                    # Rounding it would hide digits of its sources, which every observed row shows.
+                    bool((np.abs(plain) == 1).all() and grids[target] > grids.min()),
                     _is_remainder(slopes, spreads, target),
                     int((plain < 0).sum()),
                     # A spike at zero survives in a column that is drawn, and not in one that is computed.
