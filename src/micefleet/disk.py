@@ -34,10 +34,8 @@ def create(path: Path, content: bytes) -> bool:
     with _draft(path, content) as draft, suppress(FileExistsError):
         try:
             path.hardlink_to(draft)
-        except FileExistsError:
-            raise
         except OSError:
-            # SMB and mounted buckets have no hard links. There the name is taken first, and filled next.
+            # SMB and mounted buckets have no hard links. There a free name is taken, and then filled.
             path.touch(exist_ok=False)
             draft.replace(path)
         return True

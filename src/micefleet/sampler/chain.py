@@ -147,8 +147,9 @@ class Chain:
             memory = self._memories.setdefault(f"effect {effect.slot} of {owner}", {})
             alone = self.plan.exact_in_one_sweep or not (memory or training.starting)
             passes = most_passes(sweep, repeat, alone)
-            slots, plain = np.append(fixed_slots(step), effect.own), None
+            plain = None
             if effect.own:
+                slots = np.append(fixed_slots(step), effect.own)
                 plain = self.cross_products(step.name, slots, training.completed, precise=True)[0]
             model = draw_mixed_model(self.ask, plain, effect, step, training.completed, passes, memory, rng)
             change, products = self.ask(EffectsQuery(model, int(rng.integers(2**63))))

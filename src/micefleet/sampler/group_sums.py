@@ -17,7 +17,7 @@ class GroupSums:
     def __init__(self, x: Packed, members: np.ndarray, count: int) -> None:
         self._x, self._members, self._count = x, members, count
         self._sums, self._stale = self.over(np.arange(len(x), dtype=np.int32)), set[int]()
-        self._last: tuple[np.ndarray, bytes, np.ndarray] | None = None
+        self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def over(self, rows: np.ndarray) -> np.ndarray:
         """Shape (groups, slots)."""
@@ -27,10 +27,9 @@ class GroupSums:
 
     def without(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Of all other rows. A fit asks several times for the same, and its draw once more."""
-        asked = rows, slots.tobytes()
-        if not (self._last and self._last[0] is rows and self._last[1] == asked[1]):
+        if not (self._last and self._last[0] is rows and np.array_equal(self._last[1], slots)):
             sums = self.over(rows)
-            self._last = *asked, np.subtract(self.current, sums, out=sums).take(slots, axis=1)
+            self._last = rows, slots, np.subtract(self.current, sums, out=sums).take(slots, axis=1)
         return self._last[2]
 
     def changed(self, slots: Iterable[int]) -> None:

@@ -99,17 +99,23 @@ class Discovery:
 
     def _take_equation(self, members: list[str], spell: Callable[[Specimen, list[str]], list[str]]) -> None:
         """Among these columns or, if some of them cancel through an earlier equation, among the rest."""
-        ways = [read_label(label, self._schema) for label in spell(self._specimen, members)]
-        roundabout = [each for each in ways if self._admits(each) and self._cancels(each)]
-        if self._take_best([each for each in ways if not any(each is other for other in roundabout)]):
+        plain, roundabout = self._ways(spell(self._specimen, members))
+        if self._take_best(plain) or not roundabout:
             return
-        for earlier in self.taken[:] if roundabout else ():
+        for earlier in self.taken[:]:
             if earlier.kind == "equation" and len(set(members) & set(earlier.columns)) > 1:
-                labels = spell(self._specimen, sorted(set(members) ^ set(earlier.columns)))
-                ways = [read_label(label, self._schema) for label in labels]
-                if self._take_best([each for each in ways if self._admits(each) and not self._cancels(each)]):
+                rest = sorted(set(members) ^ set(earlier.columns))
+                if self._take_best(self._ways(spell(self._specimen, rest))[0]):
                     return
         self._take_best(roundabout)
+
+    def _ways(self, labels: Sequence[str]) -> tuple[list[Relation], list[Relation]]:
+        """Those that are admitted: the plain ones, and those in which a column cancels."""
+        plain, roundabout = list[Relation](), list[Relation]()
+        for label in labels:
+            if self._admits(relation := read_label(label, self._schema)):
+                (roundabout if self._cancels(relation) else plain).append(relation)
+        return plain, roundabout
 
     def _cancels(self, relation: Relation) -> bool:
         """Whether some equation would then seem to rest on a column that cannot move it."""
@@ -139,7 +145,7 @@ class Discovery:
         """Of ways to write one equation, the first that holds closely, or else loosely."""
         best = None
         for relation in ways:
-            if self._admits(relation) and self._holds(relation := self._with_slack(relation)):
+            if self._holds(relation := self._with_slack(relation)):
                 best = best if best and relation.rule.loose else relation
                 if not relation.rule.loose:
                     break
