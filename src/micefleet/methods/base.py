@@ -109,7 +109,8 @@ class Training:
     memory: Record
     #: True in the first round of starting values, which later updates replace.
     starting: bool
-    #: True while some predictors may still hold starting values.
+    #: True if some predictors are imputed, and if they may still hold starting values.
+    moving: bool
     unsettled: bool
 
     def total[Summary](self, summarise: Callable[[Cases], Summary], share: float = 1.0) -> Summary:

@@ -14,6 +14,9 @@ from micefleet.numerics.newton import Optimum, Sums, likelihood_sums, maximise
 
 #: The error that a fit may leave, in standard errors, as a root mean square over its parameters.
 TOLERANCE = 0.025
+# As many times that where predictors are imputed, which moves the optimum by more at each sweep. And where
+# they hold starting values that were fitted on a sample, which alone leave about so much.
+_WHILE_MOVING, _WHILE_UNSETTLED = 4, 20
 # Rows in the sample that starts a fit, and the fewest of them at any level.
 _SAMPLE_ROWS = 16_000
 _SAMPLE_EVENTS = 100
@@ -136,10 +139,11 @@ class LikelihoodMethod(Method):
             return (1 + slopes * crowding**2 * shrunk) / sds**2
 
         reusing = draw.rows * size > _COSTLY_PASS and draw.rows > ROWS_PER_KEPT_PARAMETER * size
+        tolerance = TOLERANCE * max(size, 4) ** 0.5
         solve = partial(
             maximise,
             family,
-            tolerance=TOLERANCE * max(size, 4) ** 0.5,
+            tolerance=tolerance * (_WHILE_MOVING if training.moving else 1),
             reuse_hessian=reusing,
             hold_dependent=draw.rows > 2 * slopes,
             dependent=_DEPENDENT,
@@ -153,9 +157,11 @@ class LikelihoodMethod(Method):
         else:
             # A Hessian of all rows would be out of date by the next sweep. But a sample may lack a predictor.
             sampled = training.unsettled and isinstance(start, Optimum) and _is_full_rank(family, start)
+            if sampled:
+                solve = partial(solve, tolerance=tolerance * _WHILE_UNSETTLED, accept_sampled=True)
             for _ in range(_MOST_PRIORS):
                 used = precisions(start)
-                start = optimum = solve(evaluate, start, slope_precision=used, accept_sampled=sampled)
+                start = optimum = solve(evaluate, start, slope_precision=used)
                 if not optimum.converged or (2 * precisions(optimum) >= used).all():
                     break
         if not (training.starting and earlier):

@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from micefleet.numerics.jit import kernel
+from micefleet.numerics.vectors import logistic
 
 _NONE = np.empty(0)
 # Sums of odds below this fit in float32.
@@ -42,16 +43,8 @@ class Derivatives(NamedTuple):
     extras_by_row: Callable[[], np.ndarray] | None = None
 
 
-def logistic(z: np.ndarray) -> np.ndarray:
-    chances = np.negative(z)
-    with np.errstate(over="ignore"):
-        np.exp(chances, out=chances)
-    chances += 1
-    return np.reciprocal(chances, out=chances)
-
-
 def log_logistic(z: np.ndarray) -> np.ndarray:
-    return np.minimum(z, 0) - np.log(1 + np.exp(-np.abs(z)))
+    return np.minimum(z, 0) + np.log(logistic(np.abs(z)))
 
 
 def total(values: np.ndarray, weights: np.ndarray | None = None) -> float:
@@ -212,8 +205,7 @@ class ProportionalOdds(OrdinalFamily):
         return offsets + (extras + deviation - offsets)[centre]
 
     def probabilities(self, eta: np.ndarray, extras: np.ndarray) -> np.ndarray:
-        below = np.ones((self.levels, eta.shape[1]), eta.dtype)
-        below[:-1] = logistic(extras.astype(eta.dtype)[:, None] - eta)
+        below = logistic(np.append(extras, np.inf).astype(eta.dtype)[:, None] - eta)
         for level in range(self.levels - 1, 0, -1):
             below[level] -= below[level - 1]
         return below
@@ -221,10 +213,10 @@ class ProportionalOdds(OrdinalFamily):
     def derivatives(self, eta: np.ndarray, y: np.ndarray, extras: np.ndarray) -> Derivatives:
         cuts = np.concatenate([[-np.inf], extras, [np.inf]])
         squeeze = 1 / np.expm1(np.minimum(cuts[1:] - cuts[:-1], 700))
-        odds = _odds(eta[0]), y, np.exp(np.minimum(cuts, 700))
-        sides, sums = np.empty((2, len(y)), eta.dtype), np.zeros((3, self.levels))
-        _tails(*odds, sides, sums)
-        above, below = sides
+        logits, sums = np.empty((2, len(y)), eta.dtype), np.zeros((3, self.levels))
+        _beyond_cuts(eta[0], y, cuts.astype(eta.dtype), logits)
+        above, below = sides = logistic(logits)
+        _sum_by_level(y, sides, sums)
         counts, as_upper, as_lower = sums[0], sums[1] + sums[0] * squeeze, sums[2] + sums[0] * squeeze
 
         def curvature(weights: np.ndarray | None = None) -> Curvature:
@@ -234,7 +226,7 @@ class ProportionalOdds(OrdinalFamily):
             mixed = -(seen[:-1] * upper + seen[1:] * lower)
             own = coupling[:-1] + coupling[1:] - [total(each, weights) for each in mixed]
             return Curvature(
-                -_surprise(*odds, _NONE if weights is None else weights) - sizes @ np.log1p(squeeze),
+                total(log_logistic(-logits), weights) - sizes @ np.log1p(squeeze),
                 lambda s, t: upper + lower,
                 mixed,
                 np.diag(own) - np.diag(coupling[1:-1], 1) - np.diag(coupling[1:-1], -1),
@@ -247,36 +239,22 @@ class ProportionalOdds(OrdinalFamily):
         return Derivatives((below - above)[None], as_upper[:-1] - as_lower[1:], curvature, by_row)
 
 
-def _odds(eta: np.ndarray) -> np.ndarray:
-    """In float32, which is several times faster, unless that would overflow."""
-    return np.exp(eta if np.abs(eta).max(initial=0) < _SAFE_LOGIT else eta.astype(np.float64).clip(-700, 700))
+@kernel
+def _beyond_cuts(eta: np.ndarray, codes: np.ndarray, cuts: np.ndarray, logits: np.ndarray) -> None:
+    """Each row's log odds of a level above its own, and of one below."""
+    for i in range(len(eta)):
+        level = np.uint64(codes[i])
+        logits[0, i], logits[1, i] = eta[i] - cuts[level + np.uint64(1)], cuts[level] - eta[i]
 
 
 @kernel
-def _tails(
-    odds: np.ndarray, codes: np.ndarray, cuts: np.ndarray, sides: np.ndarray, sums: np.ndarray
-) -> None:
-    """Each row's chances of a level above and below its own; and by level, the rows and the sum of each."""
-    for i in range(len(odds)):
+def _sum_by_level(codes: np.ndarray, sides: np.ndarray, sums: np.ndarray) -> None:
+    """The rows, and each of the two `sides`."""
+    for i in range(len(codes)):
         level = np.uint64(codes[i])
-        above = odds[i] / (odds[i] + cuts[level + np.uint64(1)])
-        below = cuts[level] / (odds[i] + cuts[level])
-        sides[0, i], sides[1, i] = above, below
         sums[0, level] += 1
-        sums[1, level] += above
-        sums[2, level] += below
-
-
-@kernel
-def _surprise(odds: np.ndarray, codes: np.ndarray, cuts: np.ndarray, weights: np.ndarray) -> float:
-    """Minus the sum of log F(upper) (1 - F(lower)). Unweighted rows share a logarithm among several."""
-    logs, product = 0.0, 1.0
-    for i in range(len(odds)):
-        level = np.uint64(codes[i])
-        product *= (1 + odds[i] / cuts[level + np.uint64(1)]) * (1 + cuts[level] / odds[i])
-        if len(weights) or product > 1e8:
-            logs, product = logs + np.log(product) * (weights[i] if len(weights) else 1.0), 1.0
-    return logs + np.log(product)
+        sums[1, level] += sides[0, i]
+        sums[2, level] += sides[1, i]
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,16 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, content: Any
     return builder.bitcast(builder.gep(data, [offset]), content.as_pointer())
 
 
+def _lanes(lanes: Any) -> Any:
+    return ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
+
+
 def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
+    return builder.shuffle_vector(vector, vector, _lanes(lanes))
+
+
+def _lesser(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
 
 
 def _fold(builder: Any, vector: Any) -> Any:
@@ -104,6 +112,20 @@ def add_where_bits(_: Any, array: Any, offset: Any, addend: Any, total: Any) -> 
         return builder.select(bits, builder.fadd(args[3], args[2]), args[3])
 
     return total(array, offset, total, total), emit
+
+
+@_operation
+def have_bit(_: Any, array: Any, offset: Any, bit: Any) -> Any:
+    """A uint64 that tells which of 64 bytes have this bit set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        run = ir.VectorType(ir.IntType(8), 64)
+        own = builder.shl(run.element(1), builder.trunc(args[2], run.element))
+        wanted = _shuffle(builder, builder.insert_element(run(ir.Undefined), own, _INT32(0)), [0] * 64)
+        found = builder.and_(builder.load(_address(context, builder, signature, args, run), align=1), wanted)
+        return builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(64))
+
+    return types.uint64(array, offset, types.intp), emit
 
 
 @_operation
@@ -222,6 +244,32 @@ def count_below(_: Any, vector: Any, limits: Any) -> Any:
 
 
 @_operation
+def least_above(_: Any, vector: Any, floors: Any, best: Any) -> Any:
+    """In each lane `best`, or the vector's value if that lies between the floor and it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        above = builder.select(builder.fcmp_ordered(">", args[0], args[1]), args[0], args[2])
+        return _lesser(builder, above, args[2])
+
+    return vector(vector, vector, vector), emit
+
+
+@_operation
+def least_lane(_: Any, vector: Any) -> Any:
+    """In every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        least, apart = args[0], vector.lanes
+        while apart := apart // 2:
+            least = _lesser(
+                builder, least, _shuffle(builder, least, [at ^ apart for at in range(vector.lanes)])
+            )
+        return least
+
+    return vector(vector), emit
+
+
+@_operation
 def fold(_: Any, vector: Any) -> Any:
     """The sum of the vector's two halves."""
     half = _Vector(vector.dtype, vector.lanes // 2)
@@ -229,11 +277,15 @@ def fold(_: Any, vector: Any) -> Any:
 
 
 @_operation
-def lane_sum(_: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sums = args[0]
-        while sums.type.count > 1:
-            sums = _fold(builder, sums)
-        return builder.extract_element(sums, _INT32(0))
+def four_sums(_: Any, vectors: Any) -> Any:
+    """The sum of the lanes of each of four vectors, as one."""
 
-    return vector.dtype(vector), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def pairs_added(left: Any, right: Any) -> Any:
+            even, odd = (builder.shuffle_vector(left, right, _lanes(range(first, 8, 2))) for first in (0, 1))
+            return builder.fadd(even, odd)
+
+        a, b, c, d = (_fold(builder, builder.extract_value(args[0], each)) for each in range(4))
+        return pairs_added(pairs_added(a, b), pairs_added(c, d))
+
+    return _Vector(vectors.dtype.dtype, 4)(vectors), emit

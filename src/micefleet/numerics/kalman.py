@@ -26,7 +26,7 @@ from micefleet.numerics.jit import (
     splat,
     store,
 )
-from micefleet.numerics.kernels import prefetch_row, strip_of
+from micefleet.numerics.kernels import of_numbers, prefetch_strips, strip_of
 from micefleet.numerics.matrix import Matrix, Packed
 
 _TILE_ROWS = 2048
@@ -128,19 +128,19 @@ class Filtered:
 
     def cross_products(self, matrix: Matrix) -> np.ndarray:
         """Of the columns made independent from row to row, with the residuals in place of the last."""
-        matrix, series, size = matrix.compact(), self.series, len(matrix.slots)
-        means, total = np.zeros((len(self.states.levels), matrix.x.width)), np.zeros((size, size))
-        tile = np.empty((_TILE_ROWS, matrix.x.width), np.float32)
+        (strips, _, places, width, _), series, size = matrix.strips, self.series, len(matrix.slots)
+        means, total = np.zeros((len(self.states.levels), width)), np.zeros((size, size))
+        tile = np.empty((_TILE_ROWS, width), np.float32)
         for first in range(0, len(matrix), _TILE_ROWS):
             part = slice(first, first + _TILE_ROWS)
             count = _whiten(
-                (matrix.x.numbers, matrix.x.flags, matrix.rows[part], matrix.slots[-1]),
+                (matrix.x.numbers, matrix.x.flags, matrix.rows[part], strips, places[-1]),
                 (series.begins[part], series.loadings[part], self.lasting[part], self.states.levels),
                 (self.links[part], self.surprises[part], self.weights[part]),
                 means,
                 tile,
             )
-            total += Matrix.whole(Packed.of(tile[:count]), matrix.slots).gram(precise=False)
+            total += Matrix.whole(Packed.of(tile[:count]), places).gram(precise=False)
         return total
 
     @property
@@ -286,12 +286,13 @@ def _filter(rows: tuple, model: tuple, known: tuple, found: tuple, work: tuple) 
 
 @kernel
 def _whiten(design: tuple, rows: tuple, found: tuple, means: np.ndarray, out: np.ndarray) -> int:
-    x, flags, numbers, own = design
+    x, flags, numbers, strips, own = design
     begins, loadings, lasting, levels = rows
     links, surprises, weights = found
     width, count, written, shape = means.shape[1], len(levels), 0, load(means, 0)
+    dense = of_numbers(x, strips)
     for i in range(len(numbers)):
-        prefetch_row(x, numbers, i + 16)
+        prefetch_strips(x, numbers, i + 16, dense)
         for k in range(count):
             stays = _stays(k, i, begins, lasting, levels)
             if stays != 1:
@@ -300,7 +301,7 @@ def _whiten(design: tuple, rows: tuple, found: tuple, means: np.ndarray, out: np
         if weights[i] > 0:
             root = math.sqrt(weights[i])
             for j in range(0, width, LANES):
-                left = like(means, strip_of(x, flags, numbers[i], j))
+                left = like(means, strip_of(x, flags, numbers[i], strips[j >> 3]))
                 for k in range(count):
                     left = multiply_add(load(means, k * width + j), splat(-loadings[i, k], shape), left)
                 for k in range(count):

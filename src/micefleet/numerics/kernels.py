@@ -1,7 +1,8 @@
 """Passes over chosen rows of a design, each fusing the gather with its arithmetic.
 
-Throughout, `x` and `flags` are the two parts of a `Packed`, and `rows` is int32. Nothing here checks bounds:
-call these through `Packed` and `Matrix`.
+Throughout, `x` and `flags` are the two parts of a `Packed`, and `rows` is int32. `strips` has the first slot
+of each run of `LANES` that is wanted, rising; those of flags come in pairs. Results have just those columns.
+Nothing here checks bounds: call these through `Packed` and `Matrix`.
 """
 
 from typing import Any
@@ -13,9 +14,10 @@ from micefleet.numerics.jit import (
     WIDE,
     add_where_bits,
     fold,
+    four_sums,
+    have_bit,
     inlined,
     kernel,
-    lane_sum,
     like,
     load,
     load_bits,
@@ -47,11 +49,33 @@ def prefetch_row(x: np.ndarray, rows: np.ndarray, position: int) -> None:
 
 
 @inlined
+def prefetch_strips(x: np.ndarray, rows: np.ndarray, position: int, strips: np.ndarray) -> None:
+    """`strips` are of numbers."""
+    start = rows[np.uint64(min(position, len(rows) - 1))] * x.shape[1]
+    for slot in strips:
+        prefetch(x, start + slot)
+
+
+@inlined
+def of_numbers(x: np.ndarray, strips: np.ndarray) -> np.ndarray:
+    count = len(strips)
+    while count and strips[count - 1] >= x.shape[1]:
+        count -= 1
+    return strips[:count]
+
+
+@inlined
 def strip_of(x: np.ndarray, flags: np.ndarray, row: int, slot: int) -> Any:
     """`LANES` cells of a row, from a slot that is a multiple of `LANES`."""
     if slot < x.shape[1]:
         return load(x, row * x.shape[1] + slot)
     return like(x, load_bits(flags, row * flags.shape[1] + ((slot - x.shape[1]) >> 3)))
+
+
+@inlined
+def _byte(x: np.ndarray, strips: np.ndarray, place: int) -> int:
+    """Where a row's flags hold one of the strips."""
+    return (strips[np.uint64(place)] - x.shape[1]) >> 3
 
 
 @inlined
@@ -67,44 +91,89 @@ def next_slot(word: np.uint64, place: int) -> tuple[np.uint64, np.uint64]:
     return np.uint64(64 * place) + lowest_bit(word), word & (word - np.uint64(1))
 
 
+@inlined
+def _add_wide(total: np.ndarray, offset: int, sums: Any) -> None:
+    store(total, offset, plus(load_wide(total, offset), like(total, sums)))
+
+
+@inlined
+def _add_flagged_rows(
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    strips: np.ndarray,
+    tile: np.ndarray,
+    tile_flags: np.ndarray,
+    total: np.ndarray,
+) -> None:
+    """To each flag's row of `total`, up to the diagonal, add the rows of a `gram` tile that have the flag."""
+    dense, present = len(strips) - len(tile_flags), ~np.uint64(0) >> np.uint64(TILE_ROWS - len(rows))
+    for k in range(len(tile_flags)):
+        byte = np.uint64(_byte(x, strips, dense + k))
+        for t in range(len(rows)):
+            tile_flags[k, t] = flags[np.uint64(rows[t]), byte]
+    for i in range(LANES * dense, LANES * len(strips)):
+        flagged = have_bit(tile_flags, (i // LANES - dense) * TILE_ROWS, i % LANES) & present
+        for j in range(0, i + 1 if flagged else 0, 3 * WIDE):
+            # Strips past the diagonal repeat the last, and are thrown away.
+            second, third, left = min(j + WIDE, i & -WIDE), min(j + 2 * WIDE, i & -WIDE), flagged
+            a = b = c = wide_zeros(tile)
+            while left:
+                t, left = next_slot(left, 0)
+                a = plus(a, load_wide(tile, j * TILE_ROWS + np.intp(t) * WIDE))
+                b = plus(b, load_wide(tile, second * TILE_ROWS + np.intp(t) * WIDE))
+                c = plus(c, load_wide(tile, third * TILE_ROWS + np.intp(t) * WIDE))
+            for part, sums in enumerate((a, b, c)):
+                if j + part * WIDE <= i:
+                    _add_wide(total, i * total.shape[1] + j + part * WIDE, sums)
+
+
 @kernel
 def gram(
     x: np.ndarray,
     flags: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
-    width: int,
+    strips: np.ndarray,
     tiles: np.ndarray,
+    tile_flags: np.ndarray,
     total: np.ndarray,
 ) -> None:
-    """Add the sum of w x x' over the first `width` slots to the lower half of `total`, and mirror it all.
+    """Add the sum of w x x' to the lower half of `total`, and mirror it all.
 
     No weights at all means 1 each. The columns of `total` are padded to a multiple of `WIDE`. `tiles` is flat
     zeros, with room for two runs of `TILE_ROWS` such rows. Each run is summed in their precision, and the
-    runs in float64.
+    runs in float64. `tile_flags` has room for `TILE_ROWS` bytes of each strip of flags.
     """
-    stride, height = total.shape[1], TILE_ROWS
+    stride, height, width, numbers = total.shape[1], TILE_ROWS, LANES * len(strips), of_numbers(x, strips)
     # A tile is kept in strips of WIDE columns, so that the innermost loop reads two short runs.
     weighted = height * stride if len(weights) else 0
     zero = wide_zeros(tiles)
     # Eight sums at once hide the latency of each, and fill half the registers.
     together = 8 // registers(zero)
-    share = 1 + 2 * height * WIDE * together // (width * (width + (width & LANES)))
+    dense = LANES * len(numbers)
+    share = 1 + 2 * height * WIDE * together // max(dense * (dense + (dense & LANES)), 1)
     for first in range(0, len(rows), height):
         count, ahead = min(height, len(rows) - first), first + height
         for j in range(0, width, LANES):
-            corner = (j & -WIDE) * height + (j & LANES)
-            for t in range(count):
-                cells = like(tiles, strip_of(x, flags, rows[np.uint64(first + t)], j))
-                store(tiles, corner + t * WIDE, cells)
-                if weighted:
-                    cells = multiply(cells, splat(weights[np.uint64(first + t)], cells))
-                    store(tiles, weighted + corner + t * WIDE, cells)
-        for j in range(0, width, WIDE):
-            for i in range(j, width, together):
+            corner, slot = (j & -WIDE) * height + (j & LANES), strips[j // LANES]
+            if not weighted or j < dense:
+                for t in range(count):
+                    cells = like(tiles, strip_of(x, flags, rows[np.uint64(first + t)], slot))
+                    store(tiles, corner + t * WIDE, cells)
+            for t in range(count if weighted else 0):
+                cells = like(tiles, strip_of(x, flags, rows[np.uint64(first + t)], slot))
+                cells = multiply(cells, splat(weights[np.uint64(first + t)], cells))
+                store(tiles, weighted + corner + t * WIDE, cells)
+        if len(tile_flags):
+            _add_flagged_rows(
+                x, flags, rows[first : first + count], strips, tiles[weighted:], tile_flags, total
+            )
+        for j in range(0, dense, WIDE):
+            for i in range(j, dense, together):
                 # The next tile's rows arrive while this one is multiplied.
                 for position in range(ahead, min(ahead + share, first + 2 * height)):
-                    prefetch_row(x, rows, position)
+                    prefetch_strips(x, rows, position, numbers)
                 ahead += share
                 a = b = c = d = e = f = g = h = zero
                 left = tiles[weighted + (i & -WIDE) * height + (i & WIDE - 1) :]
@@ -122,8 +191,7 @@ def gram(
                         h = multiply_add(splat(left[at + 7], zero), strip, h)
                 sums = (a, b, c, d, e, f, g, h)
                 for k in range(together):
-                    corner = (i + k) * stride + j
-                    store(total, corner, plus(load_wide(total, corner), like(total, sums[k])))
+                    _add_wide(total, (i + k) * stride + j, sums[k])
     for i in range(len(total)):
         for j in range(i):
             total[j, i] = total[i, j]
@@ -135,6 +203,7 @@ def flag_products(
     flags: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
+    strips: np.ndarray,
     work: tuple[np.ndarray, np.ndarray],
     total: np.ndarray,
 ) -> None:
@@ -142,18 +211,19 @@ def flag_products(
 
     `work` has room for a row's slots as uint64, and for its numbers.
     """
-    (slots, cells), numbers, stride = work, x.shape[1], total.shape[1]
-    size = (len(total) - numbers) >> 3
+    (slots, cells), dense, stride = work, of_numbers(x, strips), total.shape[1]
+    numbers, size = LANES * len(dense), len(strips) - len(dense)
     for i in range(len(rows)):
-        prefetch_row(x, rows, i + WIDE)
+        prefetch_strips(x, rows, i + WIDE, dense)
         row, count, weight = rows[i], 0, np.float64(weights[i]) if len(weights) else 1.0
-        for j in range(0, numbers, LANES):
-            strip = like(cells, load(x, row * numbers + j))
-            store(cells, j, multiply(strip, splat(weight, strip)))
+        for j in range(len(dense)):
+            strip = like(cells, load(x, row * x.shape[1] + dense[j]))
+            store(cells, j * LANES, multiply(strip, splat(weight, strip)))
         for first in range(0, size, 8):
             word = np.uint64(0)
             for byte in range(min(8, size - first)):
-                word |= np.uint64(flags[np.uint64(row), np.uint64(first + byte)]) << np.uint64(8 * byte)
+                at = np.uint64(_byte(x, strips, len(dense) + first + byte))
+                word |= np.uint64(flags[np.uint64(row), at]) << np.uint64(8 * byte)
             while word:
                 slot, word = next_slot(word, first >> 3)
                 slots[np.uint64(count)] = np.uint64(numbers) + slot
@@ -169,87 +239,117 @@ def flag_products(
 
 @kernel
 def scores(
-    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, coefficients: np.ndarray, out: np.ndarray
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    strips: np.ndarray,
+    coefficients: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """out[s, i] = coefficients[s] . x[rows[i]], whatever other rows are asked for. `out` has 3 to spare."""
-    width, numbers, size = coefficients.shape[1], x.shape[1], flags.shape[1]
+    width, numbers, size, dense = coefficients.shape[1], x.shape[1], flags.shape[1], of_numbers(x, strips)
     zeros = wide_zeros(x)
     for first in range(0, len(rows), RUN):
-        stop = min(first + RUN, len(rows))
         for s in range(len(coefficients)):
-            for i in range(first, stop, 4):
-                for position in range(i + _AHEAD, i + _AHEAD + 4):
-                    prefetch_row(x, rows, position)
-                # Four rows at once hide the latency of each sum. The last stands in for any past the end.
-                one, two = rows[np.uint64(i)], rows[np.uint64(min(i + 1, stop - 1))]
-                three, four = rows[np.uint64(min(i + 2, stop - 1))], rows[np.uint64(min(i + 3, stop - 1))]
+            for i in range(first, min(first + RUN, len(rows)), 4):
+                # Four rows at once hide the latency of each sum.
+                (one, two, three, four), later = _four(rows, i), _four(rows, i + _AHEAD)
                 e = f = g = h = zeros
-                for byte in range(0, size, 2):
-                    wide = load_wide(coefficients, s * width + numbers + 8 * byte)
+                for j in range(len(dense), len(strips), 2):
+                    wide, byte = load_wide(coefficients, s * width + LANES * j), _byte(x, strips, j)
                     e = add_where_bits(flags, one * size + byte, wide, e)
                     f = add_where_bits(flags, two * size + byte, wide, f)
                     g = add_where_bits(flags, three * size + byte, wide, g)
                     h = add_where_bits(flags, four * size + byte, wide, h)
                 a, b, c, d = fold(e), fold(f), fold(g), fold(h)
-                for j in range(0, numbers, LANES):
-                    strip = load(coefficients, s * width + j)
-                    a = multiply_add(load(x, one * numbers + j), strip, a)
-                    b = multiply_add(load(x, two * numbers + j), strip, b)
-                    c = multiply_add(load(x, three * numbers + j), strip, c)
-                    d = multiply_add(load(x, four * numbers + j), strip, d)
-                for k, products in enumerate((a, b, c, d)):
-                    out[s, np.uint64(i + k)] = lane_sum(products)
+                for j in range(len(dense)):
+                    strip, slot = load(coefficients, s * width + LANES * j), dense[j]
+                    for row in later:
+                        prefetch(x, row * numbers + slot)
+                    a = multiply_add(load(x, one * numbers + slot), strip, a)
+                    b = multiply_add(load(x, two * numbers + slot), strip, b)
+                    c = multiply_add(load(x, three * numbers + slot), strip, c)
+                    d = multiply_add(load(x, four * numbers + slot), strip, d)
+                store(out, s * out.shape[1] + i, four_sums((a, b, c, d)))
+
+
+@inlined
+def _four(rows: np.ndarray, first: int) -> tuple[int, int, int, int]:
+    """The last row stands in for any past the end."""
+    at, last = np.uint64(first), len(rows) - 1
+    if first + 3 <= last:
+        return rows[at], rows[at + np.uint64(1)], rows[at + np.uint64(2)], rows[at + np.uint64(3)]
+    return rows[min(first, last)], rows[min(first + 1, last)], rows[min(first + 2, last)], rows[last]
 
 
 @inlined
 def _add_rows(
-    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, weights: np.ndarray, total: np.ndarray
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    strips: np.ndarray,
+    weights: np.ndarray,
+    total: np.ndarray,
 ) -> None:
     """Add the sum of weights[i] x[rows[i]] to `total`, working in the precision of the weights."""
     numbers, size, whole, zeros = x.shape[1], flags.shape[1], len(rows) & -2, wide_zeros(weights)
-    for j in range(0, numbers, LANES):
+    dense = len(of_numbers(x, strips))
+    for j in range(dense):
         a = b = fold(zeros)
+        slot = strips[j]
         for i in range(0, whole, 2):
             one, two = np.uint64(i), np.uint64(i + 1)
-            a = multiply_add(splat(weights[one], a), like(weights, load(x, rows[one] * numbers + j)), a)
-            b = multiply_add(splat(weights[two], a), like(weights, load(x, rows[two] * numbers + j)), b)
+            a = multiply_add(splat(weights[one], a), like(weights, load(x, rows[one] * numbers + slot)), a)
+            b = multiply_add(splat(weights[two], a), like(weights, load(x, rows[two] * numbers + slot)), b)
         if whole < len(rows):
-            a = multiply_add(splat(weights[whole], a), like(weights, load(x, rows[whole] * numbers + j)), a)
-        store(total, j, plus(load(total, j), like(total, plus(a, b))))
-    for byte in range(0, size, 2):
+            a = multiply_add(
+                splat(weights[whole], a), like(weights, load(x, rows[whole] * numbers + slot)), a
+            )
+        store(total, LANES * j, plus(load(total, LANES * j), like(total, plus(a, b))))
+    for j in range(dense, len(strips), 2):
         c = d = zeros
+        byte = _byte(x, strips, j)
         for i in range(0, whole, 2):
             one, two = np.uint64(i), np.uint64(i + 1)
             c = add_where_bits(flags, rows[one] * size + byte, splat(weights[one], c), c)
             d = add_where_bits(flags, rows[two] * size + byte, splat(weights[two], c), d)
         if whole < len(rows):
             c = add_where_bits(flags, rows[whole] * size + byte, splat(weights[whole], c), c)
-        j = numbers + 8 * byte
-        store(total, j, plus(load_wide(total, j), like(total, plus(c, d))))
+        _add_wide(total, LANES * j, plus(c, d))
 
 
 @kernel
 def weighted_sums(
-    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, weights: np.ndarray, total: np.ndarray
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    strips: np.ndarray,
+    weights: np.ndarray,
+    total: np.ndarray,
 ) -> None:
     """Add the sum of weights[s, i] x[rows[i]] to total[s], in float64 between runs of rows."""
     for first in range(0, len(rows), RUN):
         run = slice(first, first + RUN)
         for s in range(len(weights)):
-            _add_rows(x, flags, rows[run], weights[s][run], total[s])
+            _add_rows(x, flags, rows[run], strips, weights[s][run], total[s])
 
 
 @kernel
 def level_sums(
-    x: np.ndarray, flags: np.ndarray, rows: np.ndarray, levels: np.ndarray, total: np.ndarray
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    strips: np.ndarray,
+    levels: np.ndarray,
+    total: np.ndarray,
 ) -> None:
     """Add x[rows[i]] to total[levels[i]]."""
-    width = total.shape[1]
+    dense = of_numbers(x, strips)
     for i in range(len(rows)):
-        prefetch_row(x, rows, i + WIDE)
-        for j in range(0, width, LANES):
-            at = levels[i] * width + j
-            store(total, at, plus(load(total, at), like(total, strip_of(x, flags, rows[i], j))))
+        prefetch_strips(x, rows, i + WIDE, dense)
+        for j in range(len(strips)):
+            at = levels[i] * total.shape[1] + LANES * j
+            store(total, at, plus(load(total, at), like(total, strip_of(x, flags, rows[i], strips[j]))))
 
 
 @kernel
@@ -266,6 +366,15 @@ def spread(values: np.ndarray, levels: np.ndarray, x: np.ndarray, slot: int) -> 
         x[i, np.uint64(slot)] = values[np.uint64(levels[i])]
 
 
+@inlined
+def _set_cell(x: np.ndarray, flags: np.ndarray, row: int, slot: int, value: float) -> None:
+    if slot < x.shape[1]:
+        x[np.uint64(row), np.uint64(slot)] = value
+    else:
+        at, bit = (np.uint64(row), np.uint64((slot - x.shape[1]) >> 3)), slot & 7
+        flags[at] = flags[at] & ~(1 << bit) | (value != 0) << bit
+
+
 @kernel
 def replace(
     x: np.ndarray,
@@ -274,16 +383,16 @@ def replace(
     slots: np.ndarray,
     cells: np.ndarray,
     change: np.ndarray,
-    moved: np.ndarray,
-    steps: np.ndarray,
+    work: tuple,
 ) -> None:
     """Write cells[s, i] to x[rows[i], slots[s]].
 
     Unless `change` is empty, change[s] gains the sum of (new - old) times the mean of the old and new
     rows. Added to both its row and its column of a cross-product matrix, that brings it up to date.
-    `moved` and `steps` are work space for `RUN` rows.
+    `work` has all strips, and room for `RUN` rows and for their steps.
     """
-    height = min(RUN, 1 + 8192 // x.shape[1])
+    strips, moved, steps = work
+    height = min(RUN, 1 + 4096 // x.shape[1])
     for first in range(0, len(rows), height):
         run = rows[first : first + height]
         for s in range(len(cells)):
@@ -291,20 +400,46 @@ def replace(
             if len(change):
                 count, squares = 0, 0.0
                 for i in range(len(run)):
-                    prefetch_row(x, rows, first + i + _AHEAD)
+                    if not s:
+                        prefetch_row(x, rows, first + i + _AHEAD)
                     step = np.float64(new[i]) - _cell(x, flags, run[i], slot)
                     moved[np.uint64(count)], steps[np.uint64(count)] = run[i], step
                     count += step != 0
                     squares += step * step
-                _add_rows(x, flags, moved[:count], steps, change[s])
+                _add_rows(x, flags, moved[:count], strips, steps, change[s])
                 change[s, slot] += 0.5 * squares
-            byte, bit = np.uint64((slot - x.shape[1]) >> 3), slot & 7
             for i in range(len(run)):
-                row = np.uint64(run[i])
-                if slot < x.shape[1]:
-                    x[row, np.uint64(slot)] = new[i]
-                else:
-                    flags[row, byte] = flags[row, byte] & ~(1 << bit) | (new[i] != 0) << bit
+                _set_cell(x, flags, run[i], slot, new[i])
+
+
+@kernel
+def replace_by_bin(
+    x: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    slot: int,
+    new: np.ndarray,
+    bins: np.ndarray,
+    halves: np.ndarray,
+    change: np.ndarray,
+) -> None:
+    """As `replace` for one slot, in float32. A row's part of the change goes to each of its three `bins`.
+
+    `halves` is a row of zeros, but for 0.5 in that slot.
+    """
+    width = len(halves)
+    for i in range(len(rows)):
+        row, later = rows[i], rows[np.uint64(min(i + WIDE, len(rows) - 1))]
+        prefetch(bins, 3 * later)
+        step, own = splat(new[i] - _cell(x, flags, row, slot), load(halves, 0)), bins[np.uint64(row)]
+        one, two, three = own[0] * width, own[1] * width, own[2] * width
+        for j in range(0, width, LANES):
+            prefetch(x, later * x.shape[1] + j)
+            mean = multiply_add(load(halves, j), step, strip_of(x, flags, row, j))
+            store(change, one + j, multiply_add(mean, step, load(change, one + j)))
+            store(change, two + j, multiply_add(mean, step, load(change, two + j)))
+            store(change, three + j, multiply_add(mean, step, load(change, three + j)))
+        _set_cell(x, flags, row, slot, new[i])
 
 
 @kernel

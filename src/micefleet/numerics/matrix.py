@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from micefleet.numerics.jit import LANES, WIDE
 _LINE_BYTES = 64
 # In cycles for each cell.
 _COPY_COST = 4
-_FEWEST_SPARSE = 24
+_FEWEST_SPARSE = 64
 _NO_WEIGHTS = np.empty(0)
 _NO_FLAGS = np.empty((0, 0), np.uint8)
 UNTRACKED = np.empty((0, 0))
@@ -33,14 +34,36 @@ def submatrix(square: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return square.take(chosen, axis=0).take(chosen, axis=1)
 
 
-def is_narrow(slots: int, width: int) -> bool:
-    """Whether so few columns are worth copying out for their cross-products."""
-    return 2 * padded(slots) <= width > 48
+class Strips(NamedTuple):
+    """The runs of `LANES` slots that hold some slots. Kernels read only these."""
+
+    firsts: np.ndarray
+    #: How many hold numbers. The others hold flags.
+    numbers: int
+    #: Of the slots, among the strips' columns.
+    places: np.ndarray
+    width: int
+    #: Whether the slots are just those columns, in order.
+    filled: bool
+
+    def chosen(self, sums: np.ndarray) -> np.ndarray:
+        return sums if self.filled else sums.take(self.places, axis=1)
 
 
-def _dense_cost(width: int, precise: bool) -> float:
+@lru_cache(maxsize=1024)
+def _strips(slots: bytes, numbers: int) -> Strips:
+    strips, lanes = np.divmod(np.frombuffer(slots, np.intp), LANES)
+    flags = strips[strips >= numbers // LANES] - numbers // LANES
+    wanted = np.union1d(strips, (flags ^ 1) + numbers // LANES)
+    places = LANES * wanted.searchsorted(strips) + lanes
+    firsts, width = LANES * wanted, LANES * len(wanted)
+    return Strips(firsts, int((firsts < numbers).sum()), places, width, np.array_equal(places, range(width)))
+
+
+def _tiled_cost(numbers: int, width: int, set_flags: float, precise: bool) -> float:
     """Of `kernels.gram`, in cycles for each row."""
-    return (width**2 / 20 + width / 2) * (1.7 if precise else 1)
+    of_flags = (width**2 - numbers**2) / 110 + set_flags * width / 22
+    return (numbers**2 / 20 + width * 0.7 + of_flags) * (1.6 if precise else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +97,8 @@ class Packed:
         self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, change: np.ndarray = UNTRACKED
     ) -> None:
         """See `kernels.replace`."""
-        work = np.empty(kernels.RUN, np.int32), np.empty(kernels.RUN)
-        kernels.replace(self.numbers, self.flags, rows, np.array(slots, np.intp), cells, change, *work)
+        work = np.arange(0, self.width, LANES), np.empty(kernels.RUN, np.int32), np.empty(kernels.RUN)
+        kernels.replace(self.numbers, self.flags, rows, np.array(slots, np.intp), cells, change, work)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,37 +137,31 @@ class Matrix:
         kernels.take(self.x.numbers, self.x.flags, self.rows, self.slots, out)
         return out
 
-    def compact(self, for_gram: bool = False) -> Matrix:
-        """Kernels read whole rows, so a few columns of a very wide design are better copied out."""
-        few = 8 * padded(len(self.slots)) < self.x.width
-        return self._copied() if few or (for_gram and self._quickest_gram(False) == "copied") else self
+    @property
+    def strips(self) -> Strips:
+        return _strips(self.slots.astype(np.intp, copy=False).tobytes(), self.x.numbers.shape[1])
 
-    def _copied(self) -> Matrix:
-        return Matrix.whole(Packed.of(self.dense(padded(len(self.slots)))), np.arange(len(self.slots)))
-
-    def _quickest_gram(self, precise: bool) -> str:
-        width = padded(int(self.slots.max()) + 1)
-        costs = {
-            "dense": _dense_cost(width, precise),
-            "sparse": _dense_cost(min(self.x.numbers.shape[1], width), precise) + self._flags_cost(width),
-            "copied": _COPY_COST * len(self.slots) + _dense_cost(padded(len(self.slots)), precise),
-        }
-        return min(costs, key=costs.__getitem__)
+    def compact(self) -> Matrix:
+        """For `gram`: a copy, if the columns lie so far apart that their strips would cost more."""
+        strips, width = self.strips, padded(len(self.slots))
+        own = _tiled_cost(LANES * strips.numbers, strips.width, 0, False)
+        if own <= _COPY_COST * len(self.slots) + _tiled_cost(width, width, 0, False):
+            return self
+        return Matrix.whole(Packed.of(self.dense(width)), np.arange(len(self.slots)))
 
     def gram(self, weights: np.ndarray | None = None, *, precise: bool = True) -> np.ndarray:
         """X' W X. If not `precise` it is twice as fast on a float32 design, and good to about 7 digits."""
-        if (way := self._quickest_gram(precise)) == "copied":
-            return self._copied().gram(weights, precise=precise)
-        x, width = self.x, padded(int(self.slots.max()) + 1)
-        numbers = min(x.numbers.shape[1], width)
+        matrix = self.compact()
+        firsts, numbers, places, width, filled = matrix.strips
         total = aligned((width, padded(width, WIDE)), np.float64)
+        cells = *matrix._cells, self._cast(_NO_WEIGHTS if weights is None else weights)
+        if matrix._has_rare_flags(precise):
+            kernels.flag_products(*cells, firsts, (np.empty(width, np.uint64), np.empty(width)), total)
+            firsts = firsts[:numbers]
         tiles = aligned((2 * kernels.TILE_ROWS * total.shape[1],), np.float64 if precise else self._dtype)
-        cells = x.numbers, x.flags, self.rows, self._cast(_NO_WEIGHTS if weights is None else weights)
-        if way == "sparse":
-            kernels.flag_products(*cells, (np.empty(width, np.uint64), np.empty(numbers)), total)
-        kernels.gram(*cells, numbers if way == "sparse" else width, tiles, total)
-        every = len(self.slots) == width and self.slots.tobytes() == np.arange(width).tobytes()
-        return total[:, :width] if every else submatrix(total, self.slots)
+        tile_flags = np.empty((len(firsts) - numbers, kernels.TILE_ROWS), np.uint8)
+        kernels.gram(*cells, firsts, tiles, tile_flags, total)
+        return total[:, :width] if filled else submatrix(total, places)
 
     def grams(self, weights: np.ndarray) -> np.ndarray:
         """X' W X for each row of `weights`, in the design's precision. For many, faster than `gram`."""
@@ -159,37 +176,44 @@ class Matrix:
             total[:, place, : place + 1] = total[:, : place + 1, place] = products
         return total
 
-    def _flags_cost(self, width: int) -> float:
-        """Of `kernels.flag_products`, as `_dense_cost`."""
-        numbers = self.x.numbers.shape[1]
-        if width - numbers < _FEWEST_SPARSE or len(self) < kernels.TILE_ROWS:
-            return np.inf
-        some = self.x.flags[self.rows[:: len(self) // 16], : (width - numbers) // 8]
-        count = int(np.bitwise_count(some).sum()) / len(some)
-        return 80 + count * (12 + numbers / 2) + count**2
+    def _has_rare_flags(self, precise: bool) -> bool:
+        """Whether `kernels.flag_products` is the faster for them."""
+        strips = self.strips
+        numbers = LANES * strips.numbers
+        if strips.width - numbers < _FEWEST_SPARSE or len(self) < kernels.TILE_ROWS:
+            return False
+        wanted = (strips.firsts[strips.numbers :] - self.x.numbers.shape[1]) // LANES
+        some = self.x.flags.take(self.rows[:: len(self) // 16], axis=0).take(wanted, axis=1)
+        count = int.from_bytes(some.tobytes()).bit_count() / len(some)
+        own = _tiled_cost(numbers, numbers, 0, precise) + 80 + count * (12 + numbers / 2) + count**2
+        return own < _tiled_cost(numbers, strips.width, count, precise)
 
     def scores(self, coefficients: np.ndarray) -> np.ndarray:
         """X b for each row b of `coefficients`: shape (len(coefficients), rows)."""
-        matrix = self.compact()
-        spread = np.zeros((len(coefficients), matrix.x.width), self._dtype)
-        spread[:, matrix.slots] = coefficients
+        strips = self.strips
+        spread = np.zeros((len(coefficients), strips.width), self._dtype)
+        spread[:, strips.places] = coefficients
         out = np.empty((len(coefficients), len(self) + 3), self._dtype)
-        kernels.scores(matrix.x.numbers, matrix.x.flags, matrix.rows, spread, out)
+        kernels.scores(*self._cells, strips.firsts, spread, out)
         return out[:, :-3]
 
     def weighted_sums(self, weights: np.ndarray) -> np.ndarray:
         """X' w for each row w of `weights`: shape (len(weights), columns), in float64."""
-        matrix = self.compact()
-        total = np.zeros((len(weights), matrix.x.width))
-        kernels.weighted_sums(matrix.x.numbers, matrix.x.flags, matrix.rows, self._cast(weights), total)
-        return total[:, matrix.slots]
+        strips = self.strips
+        total = np.zeros((len(weights), strips.width))
+        kernels.weighted_sums(*self._cells, strips.firsts, self._cast(weights), total)
+        return strips.chosen(total)
 
     def level_sums(self, levels: np.ndarray, count: int) -> np.ndarray:
         """The sum of the rows at each of `count` levels: shape (count, columns), in float64."""
-        matrix = self.compact()
-        total = np.zeros((count, matrix.x.width))
-        kernels.level_sums(matrix.x.numbers, matrix.x.flags, matrix.rows, levels.astype(np.intp), total)
-        return total[:, matrix.slots]
+        strips = self.strips
+        total = np.zeros((count, strips.width))
+        kernels.level_sums(*self._cells, strips.firsts, levels.astype(np.intp, copy=False), total)
+        return strips.chosen(total)
+
+    @property
+    def _cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.x.numbers, self.x.flags, self.rows
 
     @property
     def _dtype(self) -> np.dtype:

@@ -4,17 +4,23 @@ A tree cuts the donors at the mean of their widest score, again and again, and a
 of its own branch. That misses a neighbour across a cut, which costs a draw little and saves most of the work.
 """
 
+from typing import Any
+
 import numpy as np
 
 from micefleet.numerics.jit import (
     LANES,
     WIDE,
     count_below,
+    first_lane,
+    four_sums,
     inlined,
     kernel,
-    lane_sum,
+    least_above,
+    least_lane,
     load,
     load_wide,
+    minus,
     multiply,
     multiply_add,
     plus,
@@ -54,8 +60,8 @@ def grow(cells: np.ndarray) -> Tree:
 
 def pick(tree: Tree, cells: np.ndarray, counts: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """For each recipient, one of its `counts` nearest donors, chosen afresh among ties."""
-    out, work = np.empty(len(cells), np.intp), np.empty((2, len(tree["order"]) + _LEAF), np.float32)
-    _pick(tree["points"], tree["nodes"], tree["cuts"], cells, counts, uniforms, work[0], work[1], out)
+    out, work = np.empty(len(cells), np.intp), np.empty(len(tree["order"]) + WIDE, np.float32)
+    _pick(tree["points"], tree["nodes"], tree["cuts"], cells, counts, uniforms, work, out)
     return tree["order"].take(out)
 
 
@@ -69,10 +75,9 @@ def _grow(cells: np.ndarray, order: np.ndarray, nodes: np.ndarray, cuts: np.ndar
             continue
         # About the first donor, so that a narrow branch far from zero keeps its digits.
         first = load(cells, start * LANES)
-        origin, total = multiply(first, splat(-1.0, first)), splat(0.0, first)
-        squares = total
+        total = squares = splat(0.0, first)
         for i in range(start, stop):
-            away = plus(load(cells, i * LANES), origin)
+            away = minus(load(cells, i * LANES), first)
             total, squares = plus(total, away), multiply_add(away, away, squares)
         store(sums, 0, total)
         store(sums, LANES, squares)
@@ -97,24 +102,25 @@ def _grow(cells: np.ndarray, order: np.ndarray, nodes: np.ndarray, cuts: np.ndar
 
 
 @inlined
-def _smallest(distances: np.ndarray, size: int, rank: int, best: np.ndarray) -> np.float32:
-    """The distance that has `rank` others before it."""
-    if size <= _LEAF:
-        distances[size:_LEAF] = np.inf
-        first, second, found = load_wide(distances, 0), load_wide(distances, WIDE), np.float32(0)
-        for i in range(size):
-            own = splat(distances[i], first)
-            before = count_below(first, own) + count_below(second, own)
-            found = max(found, distances[i] * np.float32(before <= rank))
-        return found
-    for j in range(rank + 1):
-        best[j] = np.inf
-    for i in range(size):
-        distance = distances[i]
-        if distance < best[rank]:
-            for j in range(rank + 1):
-                best[j], distance = min(best[j], distance), max(best[j], distance)
-    return best[rank]
+def _distance(donors: np.ndarray, row: int, own: Any) -> Any:
+    """Squared, in each lane. The last donor stands in for any past the end."""
+    away = minus(load(donors, min(row, len(donors) - 1) * LANES), own)
+    return multiply(away, away)
+
+
+@inlined
+def _smallest(distances: np.ndarray, size: int, rank: int) -> tuple[np.float32, int]:
+    """The distance that has `rank` others before it, and how many tie with it. Infinities follow `size`."""
+    far = splat(np.inf, load_wide(distances, 0))
+    floor, within, before = splat(-1.0, far), 0, -1
+    while within <= rank and within > before:
+        least, before, within = far, within, 0
+        for j in range(0, size, WIDE):
+            least = least_above(load_wide(distances, j), floor, least)
+        floor = least_lane(least)
+        for j in range(0, size, WIDE):
+            within += WIDE - count_below(floor, load_wide(distances, j))
+    return first_lane(floor), within - before
 
 
 @kernel
@@ -126,7 +132,6 @@ def _pick(
     counts: np.ndarray,
     uniforms: np.ndarray,
     distances: np.ndarray,
-    best: np.ndarray,
     out: np.ndarray,
 ) -> None:
     # All recipients descend in step, so that none waits for its last comparison. `out` holds their branches.
@@ -147,16 +152,16 @@ def _pick(
         if (count > _MOST_RANKED and size < 8 * count) or (size > _LEAF and not nodes[node, _CHILD]):
             out[i] = start + int(uniforms[i] * size)
             continue
-        own = load(cells, i * LANES)
-        own = multiply(own, splat(-1.0, own))
-        for j in range(size):
-            away = plus(load(donors, (start + j) * LANES), own)
-            distances[j] = lane_sum(multiply(away, away))
+        own, far = load(cells, i * LANES), splat(np.inf, load_wide(distances, 0))
+        for j in range(start, start + size, 4):
+            a, b = _distance(donors, j, own), _distance(donors, j + 1, own)
+            c, d = _distance(donors, j + 2, own), _distance(donors, j + 3, own)
+            store(distances, j - start, four_sums((a, b, c, d)))
+        store(distances, size, far)
         place = uniforms[i] * count
-        distance, ties = _smallest(distances, size, int(place), best), 0
+        distance, ties = _smallest(distances, size, int(place))
+        chosen = int((place - int(place)) * ties)
         for j in range(size):
-            ties += distances[j] == distance
-        chosen, out[i] = int((place - int(place)) * ties), start
-        for j in range(size - 1):
-            chosen -= distances[j] == distance
-            out[i] += chosen >= 0
+            out[i], chosen = start + j, chosen - (distances[j] == distance)
+            if chosen < 0:
+                break

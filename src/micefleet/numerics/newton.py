@@ -36,7 +36,7 @@ def likelihood_sums(
     return reduce(
         add,
         (
-            tile_sums(family, matrix[tile].compact(curvature), y[tile], parameters, curvature)
+            tile_sums(family, matrix[tile], y[tile], parameters, curvature)
             for tile in matrix.tiles(2 * family.scores**2 * curvature)
         ),
     )
@@ -65,6 +65,7 @@ def tile_sums(
         return Sums(gradient, None, None)
     second = first.curvature() if weights is None else first.curvature(weights)
     width, cut, hessian = coefficients.shape[1], coefficients.size, np.zeros((len(gradient), len(gradient)))
+    matrix = matrix.compact()
     pairs = [(s, t) for s in range(family.scores) for t in range(s)]
     blocks = {}
     if len(pairs) >= _MANY_PAIRS:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from micefleet.numerics.jit import LANES, kernel, load, plus, splat, store
+from micefleet.numerics.jit import LANES, inlined, kernel, load, plus, splat, store
 
 # Fewer are not worth compiling a kernel for.
 _MANY_ROWS = 4096
@@ -29,6 +29,35 @@ def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray
     for i in range(len(values)):
         standard = (values[i] - centre) / scale
         out[i] = min(max(standard, -1e17), 1e17) if standard == standard else 0
+
+
+@inlined
+def _exp(z: np.float32) -> np.float32:
+    """To a unit or two in the last place, in operations that the compiler can vectorise."""
+    single = np.float32
+    z = min(max(z, single(-87)), single(87))
+    # Adding this rounds to a whole number, and leaves it in the lowest bits.
+    rounded = single(z * single(1.442695041) + single(1.5 * 2**23))
+    twos = rounded - single(1.5 * 2**23)
+    # The logarithm of 2 in two parts, of which the first multiplies exactly.
+    rest, series = z - twos * single(0.693359375) + twos * single(2.12194440e-4), single(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = series * rest + single(1 / factorial)
+    return series * np.int32((rounded.view(np.int32) + 127) << 23).view(np.float32)
+
+
+@kernel
+def _logistic(z: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(z)):
+        out[i] = np.float32(1) / (np.float32(1) + _exp(-z[i]))
+
+
+def logistic(z: np.ndarray) -> np.ndarray:
+    if z.dtype != np.float32:
+        return 1 / (1 + np.exp(np.minimum(-z, 700)))
+    out = np.empty(z.shape, np.float32)
+    _logistic(z.ravel(), out.ravel())
+    return out
 
 
 @kernel

@@ -84,7 +84,7 @@ def estimate(
     if grouping := plan and plan.grouping:
         # The keys, and the arrays of `Groups`.
         observed += rows * (8 * len(grouping.keyed) + 8 + 4 * len(grouping.ids) + 8 * bool(grouping.time))
-    chain = rows * row_bytes + 8 * gaps
+    chain = rows * (row_bytes + 6 * bool(plan and plan.tracked_gaps)) + 8 * gaps
     # Each thread works on a stripe or a block at a time, and a chain keeps a few matrices.
     on_stripe = 4 * geometry.stripe_rows * 8 * len(schema.columns)
     on_block = int((observed + 2 * chain) * largest[1]) + 4 * 8 * width**2

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from functools import cached_property, partial
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from micefleet.numerics import kernels
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.numerics.vectors import true_rows
+from micefleet.sampler.gap_patterns import GapPatterns
 from micefleet.sampler.gap_products import GapProducts
 from micefleet.sampler.group_sums import KEPT_SUMS_ROWS, GroupSums
 from micefleet.sampler.groups import Groups, Past, key_of
@@ -23,6 +24,9 @@ from micefleet.schema import Column
 
 _LARGEST_ALLOCATION = 256 << 20
 NO_ROWS = np.empty(0, np.int32)
+#: The cross-products that writes keep up to date: none, those of all rows exactly, or to about 7 digits those
+#: of all rows and of each of `Plan.tracked_gaps`.
+Tracking = Literal["none", "all", "gaps"]
 
 
 class Space(Protocol):
@@ -240,7 +244,7 @@ class Block:
                 self.x.write(rows, span, field.encode(Current(self)))
         kernels.transpose(by_slot, self.x.numbers)
         self._sums = None
-        self.summarise(range(len(design.fields)), track=False)
+        self.summarise(range(len(design.fields)))
 
     @property
     def groups(self) -> Groups:
@@ -323,17 +327,29 @@ class Block:
             return self.observed.gap_products.over(name, gaps)
         return gaps.gram(precise=precise)
 
-    def write(self, fields: Sequence[int], current: Current, *, track: bool) -> list[np.ndarray]:
-        """Rewrite design fields in the rows of `current`, and return what `write_slots` gives, if any."""
+    @cached_property
+    def _patterns(self) -> GapPatterns:
+        gaps = [self.observed.gaps[name] for name in self.plan.tracked_gaps]
+        return GapPatterns.of(len(self.x), gaps, self.space.zeros)
+
+    def cross_products(self, tracking: Tracking) -> np.ndarray:
+        """Of every slot: over all fittable rows, and then over any gaps that are tracked."""
+        slots, names = np.arange(self.x.width), self.plan.tracked_gaps if tracking == "gaps" else ()
+        gaps = (self.gap_products(name, slots, precise=False) for name in names)
+        return np.array([self.cases(None, slots).matrix.gram(precise=not names), *gaps])
+
+    def write(self, fields: Sequence[int], current: Current, tracking: Tracking = "none") -> np.ndarray:
+        """Rewrite design fields in the rows of `current`, and return what `write_slots` gives."""
         design, rows = self.plan.design, current.rows
         assert rows is not None
-        if not (cells := [design.fields[number].encode(current) for number in fields]):
-            return []
-        joined = np.concatenate(cells) if len(cells) > 1 else cells[0]
-        return [self.write_slots(rows, design.slots(fields)[1:].tolist(), joined, track)]
+        cells = [design.fields[number].encode(current) for number in fields]
+        joined = (
+            cells[0] if len(cells) == 1 else np.concatenate([np.empty((0, len(rows)), np.float32), *cells])
+        )
+        return self.write_slots(rows, design.slots(fields)[1:].tolist(), joined, tracking)
 
-    def summarise(self, fields: Iterable[int], *, track: bool) -> list[np.ndarray]:
-        """As `write`, for the group summaries among these fields, in every row."""
+    def summarise(self, fields: Iterable[int], tracking: Tracking = "none") -> list[np.ndarray]:
+        """As `write`, for each group summary among these fields, in every row."""
         design, changes = self.plan.design, []
         for number in fields:
             if isinstance(summary := design.fields[number], GroupSummary):
@@ -352,20 +368,23 @@ class Block:
                 else:
                     earlier = (past.means[number], past.sizes[summary.level]) if (past := self.past) else ()
                     cells = groups.means(cells, summary.level, *earlier)
-                changes.append(self.write_slots(rows, design.spans[number], cells, track))
+                changes.append(self.write_slots(rows, design.spans[number], cells, tracking))
         return changes
 
     def write_slots(
-        self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, track: bool
+        self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, tracking: Tracking = "none"
     ) -> np.ndarray:
-        """If tracking, return `kernels.replace`'s change."""
+        """If tracking, return `kernels.replace`'s change to each of `cross_products`, for each slot."""
         fittable, cells = self.observed.fittable, np.ascontiguousarray(cells)
-        change = np.zeros((len(cells), self.x.width)) if track else UNTRACKED
         if self._sums:
             self._sums.changed(slots)
-        if fittable is None:
-            self.x.write(rows, slots, cells, change)
-        else:
-            for chosen, own in ((fittable[rows], change), (~fittable[rows], UNTRACKED)):
-                self.x.write(rows[chosen], slots, cells.compress(chosen, axis=1), own)
-        return change
+        if tracking == "none":
+            self.x.write(rows, slots, cells)
+            return UNTRACKED
+        if fittable is not None:
+            self.x.write(rows[~fittable[rows]], slots, cells.compress(~fittable[rows], axis=1))
+            rows, cells = rows[fittable[rows]], cells.compress(fittable[rows], axis=1)
+        if tracking == "gaps":
+            return self._patterns.write(self.x, rows, slots, cells)
+        self.x.write(rows, slots, cells, change := np.zeros((len(cells), self.x.width)))
+        return change[:, None]

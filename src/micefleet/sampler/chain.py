@@ -13,12 +13,14 @@ from micefleet.methods import Cases, Draw, Record, Training, method_for, method_
 from micefleet.methods.analysis import draw_analysis
 from micefleet.methods.base import gram_of
 from micefleet.methods.scores import bordered
-from micefleet.numerics.matrix import is_narrow, submatrix
+from micefleet.numerics.matrix import submatrix
 from micefleet.numerics.noise import derive_key, generator
+from micefleet.sampler.block import Tracking
 from micefleet.sampler.effects import EffectsQuery, draw_mixed_model, fixed_slots, most_passes
 from micefleet.sampler.log import AuditLog
 from micefleet.sampler.plan import Plan, Step
 from micefleet.sampler.shard import (
+    CrossQuery,
     DonorsQuery,
     EntriesQuery,
     Fill,
@@ -55,7 +57,7 @@ class Chain:
         #: The last model of each column.
         self.draws = {name: Draw(**draw) for name, draw in saved["draws"].items()} if saved else {}
         self._memories: dict[str, Record] = saved["memories"] if saved else {}
-        #: Of the whole design, and the most that its diagonal has been.
+        #: `Block.cross_products` of all blocks, and the most that the first one's diagonal has been.
         self._cross: np.ndarray | None = saved["cross"] if saved else None
         self._peak: np.ndarray | None = saved["peak"] if saved else None
         # A fill waits for the next query, so that the two share a pass over the blocks.
@@ -152,13 +154,13 @@ class Chain:
                 slots = np.append(fixed_slots(step), effect.own)
                 plain = self.cross_products(step.name, slots, training.completed, precise=True)[0]
             model = draw_mixed_model(self.ask, plain, effect, step, training.completed, passes, memory, rng)
-            change, products = self.ask(EffectsQuery(model, int(rng.integers(2**63))))
+            change, products = self.ask(EffectsQuery(model, int(rng.integers(2**63)), self._tracking))
             if plain is not None and products is not None:
                 training.known.append((np.append(slots, effect.slot), bordered(plain, products)))
             if self._cross is not None and self._peak is not None:
-                change[0, effect.slot] *= 2
-                self._cross[effect.slot] = self._cross[:, effect.slot] = change[0]
-                self._peak[effect.slot] = change[0, effect.slot]
+                change[effect.slot] *= 2
+                self._cross[0, effect.slot] = self._cross[0, :, effect.slot] = change
+                self._peak[effect.slot] = change[effect.slot]
             models.append(model.to_record())
         return models
 
@@ -180,10 +182,15 @@ class Chain:
             rng,
             self._memories.setdefault(owner, {}),
             starting=not (sweep or repeat),
-            unsettled=sweep < 2 and bool(self.plan.changing[step.slots].any()),
+            moving=(moving := bool(self.plan.changing[step.slots].any())),
+            unsettled=moving and sweep < 2,
             chain=self,
             completed=step.fits_completed and bool(sweep or self.plan.rules[step.name].censored),
         )
+
+    @property
+    def _tracking(self) -> Tracking:
+        return "none" if self._cross is None else "gaps" if len(self._cross) > 1 else "all"
 
     def flush(self) -> None:
         if self._pending:
@@ -191,7 +198,7 @@ class Chain:
 
     def ask(self, query: Question | None) -> Any:
         pending, self._pending = self._pending, None
-        filled, answer = self.blocks.step(pending[0] if pending else None, query)
+        filled, answer = self.blocks.step(pending and replace(pending[0], tracking=self._tracking), query)
         if pending and filled:
             fill, sweep, seconds = pending
             step = self.plan.steps[fill.name]
@@ -199,29 +206,35 @@ class Chain:
                 self.log.add(sweep, self.plan, step, fill.draw, filled, seconds)
             if self._cross is not None and self._peak is not None and filled.change is not None:
                 changed = self.plan.design.slots(step.written)[1:]
-                self._cross[changed] += filled.change
-                self._cross[:, changed] += filled.change.T
-                np.maximum(self._peak, self._cross.diagonal(), out=self._peak)
+                self._cross[:, changed] += filled.change.transpose(1, 0, 2)
+                self._cross[..., changed] += filled.change.transpose(1, 2, 0)
+                np.maximum(self._peak, self._cross[0].diagonal(), out=self._peak)
         return answer
 
     def cross_products(
         self, name: str, slots: np.ndarray, completed: bool, precise: bool
     ) -> tuple[np.ndarray, float]:
         """Over the rows to learn `name` from: where it pays, the whole table's less those of its gaps."""
-        margin, width = self.plan.margins[name], self.plan.design.width
-        precise = precise or min(margin.missing, margin.observed) * len(slots) ** 2 < _FEW_PRODUCTS
+        plan, margin, width = self.plan, self.plan.margins[name], self.plan.design.width
+        subtracting = plan.learns_from_observed(name) and (completed or margin.missing <= margin.observed)
+        if subtracting and (self._cross is None or (precise and self._tracking == "gaps")):
+            # A table that has needed all digits once will need them again.
+            self._cross = None
+            self._cross = self.ask(CrossQuery("gaps" if plan.tracked_gaps and not precise else "all"))
+            self._peak = self._cross[0].diagonal().copy()
+        tracked = self._tracking == "gaps" and name in plan.tracked_gaps and not completed
+        few = min(margin.missing, margin.observed) * len(slots) ** 2 < _FEW_PRODUCTS
+        precise = precise or (few and self._tracking != "gaps")
         gram, error = partial(gram_of, precise=precise), 0.0 if precise else _QUICK_ERROR
         # Blocks send every slot unless few are wanted, so that the choosing is done once.
-        asked, chosen = (
-            (slots, np.arange(len(slots))) if is_narrow(len(slots), width) else (np.arange(width), slots)
-        )
-        if self.plan.learns_from_observed(name) and (completed or margin.missing <= margin.observed):
-            if self._cross is None:
-                self._cross = self.ask(Query(None, np.arange(width), gram_of))
-                self._peak = self._cross.diagonal().copy()
-            gaps = self.ask(None if completed else GapsQuery(name, asked, precise))
+        narrow = 4 * len(slots) < 3 * plan.design.size
+        asked, chosen = (slots, np.arange(len(slots))) if narrow else (np.arange(width), slots)
+        if subtracting:
+            gaps = self.ask(None if completed or tracked else GapsQuery(name, asked, precise))
             assert self._cross is not None and self._peak is not None
-            whole = self._cross if len(asked) == width else self._cross[np.ix_(asked, asked)]
+            if tracked:
+                gaps = submatrix(self._cross[1 + plan.tracked_gaps.index(name)], asked)
+            whole = self._cross[0] if len(asked) == width else submatrix(self._cross[0], asked)
             cross = submatrix(whole if gaps is None else whole - gaps, chosen)
             left, peak = cross.diagonal(), self._peak[slots]
             # A column that is zero in every row fitted is exactly that, unless an outlier swallowed it.

@@ -14,7 +14,7 @@ from micefleet.methods import Draw, Record
 from micefleet.numerics.kalman import Known
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.noise import derive_key
-from micefleet.sampler.block import Block
+from micefleet.sampler.block import Block, Tracking
 from micefleet.sampler.latents import Effect
 from micefleet.sampler.mixed import GroupTotals, MixedModel, MixedRows, Sums, with_spread_within
 from micefleet.sampler.plan import Step
@@ -36,10 +36,12 @@ _LONGEST_STEP = 2.0
 _ROWS_PER_KEPT_SLOT, _CURVATURE_USES, _CURVATURE_REACH = 50, 5, 0.25
 
 
-def _write(block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, track: bool) -> np.ndarray:
+def _write(
+    block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, tracking: Tracking = "none"
+) -> np.ndarray:
     """If tracking, return the slot's cross-products as a change from zeros."""
     block.x.numbers[:, slot] = 0
-    return block.write_slots(rows, [slot], effects.astype(np.float32, copy=False)[None], track)
+    return block.write_slots(rows, [slot], effects.astype(np.float32, copy=False)[None], tracking)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class EffectsQuery:
 
     model: MixedModel
     key: int
+    tracking: Tracking
 
     def answer(self, block: Block) -> tuple[np.ndarray, np.ndarray | None]:
         slot = self.model.effect.slot
@@ -68,9 +71,9 @@ class EffectsQuery:
             totals = GroupTotals(self.model, block, fitting=False)
             by_group = totals.draw(self.key).astype(np.float32)
             if block.fits_on_all:
-                return block.sums.write(slot, by_group, from_zeros=True)[None], totals.products(by_group)
+                return block.sums.write(slot, by_group, from_zeros=True)[0], totals.products(by_group)
             rows, effects = np.arange(len(block.x), dtype=np.int32), by_group.take(block.groups.inner)
-        return _write(block, slot, rows, effects, block.plan.keeps_cross_products), None
+        return _write(block, slot, rows, effects, self.tracking).ravel(), None
 
 
 def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:
@@ -80,7 +83,7 @@ def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:
 def write_effects(block: Block, model: MixedModel, key: int, prior: Known | None = None) -> None:
     slot = model.effect.slot
     rows, effects = MixedRows(model, block, fitting=False).draw(derive_key(key, "effects", slot), prior)
-    _write(block, slot, rows, effects, track=False)
+    _write(block, slot, rows, effects)
 
 
 def fixed_slots(step: Step) -> np.ndarray:

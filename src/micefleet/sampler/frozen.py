@@ -170,7 +170,7 @@ class FrozenChain:
                     mixed = _mixed_models(self.plan, self.plan.steps[name], fill)
                     for each, saved in zip_longest(mixed, model["effects"]):
                         write_effects(block, each, key, saved and recall_effects(block, each, saved))
-                    fill_block(block, fill, model["pool"], track=False)
+                    fill_block(block, fill, model["pool"])
                 if model["reconciles"]:
                     reconcile_block(block, key)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from micefleet.numerics import kernels
 from micefleet.numerics.matrix import Matrix, Packed
+from micefleet.numerics.vectors import gather
 
 #: With fewer rows to a group, the sums of all blocks take too much memory to keep between steps.
 KEPT_SUMS_ROWS = 8
@@ -21,9 +22,8 @@ class GroupSums:
 
     def over(self, rows: np.ndarray) -> np.ndarray:
         """Shape (groups, slots)."""
-        sums, members = np.zeros((self._count, self._x.width)), self._members.take(rows).astype(np.intp)
-        kernels.level_sums(self._x.numbers, self._x.flags, rows, members, sums)
-        return sums
+        every = Matrix(self._x, rows, np.arange(self._x.width))
+        return every.level_sums(gather(self._members, rows), self._count)
 
     def without(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Of all other rows. A fit asks several times for the same, and its draw once more."""
@@ -60,4 +60,4 @@ class GroupSums:
         change[slot] += 0.5 * (steps * sizes) @ steps
         kernels.spread(values, self._members, self._x.numbers, slot)
         sums[:, slot] = sizes * values
-        return change
+        return change[None]

@@ -128,7 +128,7 @@ class MixedRows:
         if model.effect.own_slope:
             effects, slopes = self._with_slopes(last, filtered.states, key, prior)
             slopes = (slopes / (sd if latent else 1)).astype(np.float32)
-            self.block.write_slots(self.matrix.rows, [model.effect.own_slope], slopes[None], track=False)
+            self.block.write_slots(self.matrix.rows, [model.effect.own_slope], slopes[None])
         # A latent's are scaled so that their coefficient is about one, which no prior holds back.
         effects = (effects + self.offsets) / (sd if latent else 1)
         if self._one_per_group:

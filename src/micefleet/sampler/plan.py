@@ -12,6 +12,7 @@ from micefleet.design.fields import Design
 from micefleet.methods import Target, method_named
 from micefleet.notes import Note
 from micefleet.sampler.dealing import Dealing
+from micefleet.sampler.gap_patterns import can_track
 from micefleet.sampler.groups import Grouping
 from micefleet.sampler.latents import Effect
 from micefleet.schema import Column, Margin, Schema
@@ -258,6 +259,23 @@ class Plan:
     def keeps_cross_products(self) -> bool:
         steps = [*self.steps.values(), *filter(None, [self.outcome])]
         return any(method_named(step.target.method).linear for step in steps)
+
+    @cached_property
+    def tracked_gaps(self) -> tuple[str, ...]:
+        """The columns whose gaps' cross-products are cheaper to keep up to date than to find again."""
+        names = tuple(
+            name
+            for name, step in self.steps.items()
+            if method_named(step.target.method).linear
+            and self.learns_from_observed(name)
+            and 0 < self.margins[name].missing <= self.margins[name].observed
+        )
+        writes = sum(
+            step.target.margin.missing * (len(self.design.slots(step.fields)) - 1)
+            for step in self.steps.values()
+        )
+        cheaper = self.blocks > 1 and writes <= 2 * sum(self.margins[name].missing for name in names)
+        return names if cheaper and can_track(len(names), self.design.width) and not self.grouping else ()
 
     @cached_property
     def changing(self) -> np.ndarray:

@@ -32,8 +32,8 @@ def reconcile_block(block: Block, key: int) -> None:
             for name in (*system.unknowns, *system.derived):
                 current[name][again[better]] = trial[name][better]
         save((*system.unknowns, *system.derived), current)
-        block.write(fields := range(len(plan.design.fields)), current, track=False)
-        block.summarise(fields if len(rows) else (), track=False)
+        block.write(fields := range(len(plan.design.fields)), current)
+        block.summarise(fields if len(rows) else ())
 
 
 def _settle(system: System, current: Current, noise: Noise) -> np.ndarray:

@@ -16,7 +16,7 @@ from micefleet.numerics.noise import Noise, derive_key
 from micefleet.numerics.sums import Subtree, merge_subtrees
 from micefleet.numerics.vectors import moments
 from micefleet.sampler import rules
-from micefleet.sampler.block import NO_ROWS, Block, Current, known_values, save
+from micefleet.sampler.block import NO_ROWS, Block, Current, Tracking, known_values, save
 from micefleet.sampler.draws import Drawing
 from micefleet.sampler.equations import count_unmet, follow, solve_lone_gaps
 from micefleet.sampler.group_level import copy_known, draw_for_groups
@@ -60,6 +60,16 @@ class Query:
                 np.arange(0, len(cases.matrix), 1 / part).astype(np.intp).clip(max=len(cases.matrix) - 1)
             )
         return self.summarise(cases)
+
+
+@dataclass(frozen=True)
+class CrossQuery:
+    """A request for `Block.cross_products`."""
+
+    tracking: Tracking
+
+    def answer(self, block: Block) -> np.ndarray:
+        return block.cross_products(self.tracking)
 
 
 @dataclass(frozen=True)
@@ -142,6 +152,7 @@ class Fill:
     reconciles: bool = False
     #: How many runs of blocks have donors of their own, if `DonorsQuery` has settled it.
     pools: int | None = None
+    tracking: Tracking = "none"
 
     def groups(self, blocks: int) -> list[range]:
         """The runs of blocks that share their donors."""
@@ -206,7 +217,7 @@ class Filled(NamedTuple):
     level_counts: np.ndarray | None
     checksum: int
     tally: Counter[str]
-    #: To the cross-products, in the rows of the rewritten slots.
+    #: For each rewritten slot, to its row in each of `Block.cross_products`.
     change: np.ndarray | None
 
 
@@ -226,7 +237,7 @@ class Shard:
             pool = self.pool(fill, group) if fill and own else {}
             for block in own:
                 self.check()
-                filled = fill_block(block, fill, pool, track=self.plan.keeps_cross_products) if fill else None
+                filled = fill_block(block, fill, pool) if fill else None
                 yield block.observed.number, 1, (filled, query.answer(block) if query else None)
                 block.rest()
 
@@ -267,7 +278,7 @@ def served_rows(block: Block, step: Step) -> np.ndarray:
     return rows[rules.is_free(plan, step.name, current)] if rule.gate or rule.derive else rows
 
 
-def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled:
+def fill_block(block: Block, fill: Fill, pool: Record) -> Filled:
     """Redraw a column's gaps, and bring the columns that follow it and the design up to date."""
     step = block.plan.steps[fill.name]
     rows, tally = served_rows(block, step), Counter[str]()
@@ -282,8 +293,11 @@ def fill_block(block: Block, fill: Fill, pool: Record, *, track: bool) -> Filled
         assert current.rows is not None
         follow(step, current, block.observed.noise(fill.key, current.rows).branch("opened"))
     save(step.downstream if step.move else (step.name, *step.downstream), current)
-    changes = block.write(step.fields, current, track=track) + block.summarise(step.summaries, track=track)
-    change = np.concatenate([np.empty((0, block.x.width)), *changes]) if track else None
+    changes = [
+        block.write(step.fields, current, fill.tracking),
+        *block.summarise(step.summaries, fill.tracking),
+    ]
+    change = None if fill.tracking == "none" else np.concatenate(changes)
     if fill.reconciles:
         reconcile_block(block, fill.key)
     if step.yields and not step.move and (unmet := count_unmet(block, step)):

@@ -4,14 +4,14 @@ import sys
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from micefleet.numerics.linalg import Cholesky
 from micefleet.numerics.matching import bootstrap, deal_donors, nearest, nearest_in_cells, rank_donors, snap
 from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise
 from micefleet.numerics.sums import merge_subtrees, tree_total
-from micefleet.numerics.vectors import gather, true_rows
+from micefleet.numerics.vectors import gather, logistic, true_rows
 from micefleet.sampler.shard import even_ranges
 
 
@@ -64,6 +64,13 @@ def test_products_of_sparse_flags_match_numpy(rng, bits):
     np.testing.assert_allclose(matrix.gram(), dense.T @ dense, atol=1e-10)
     np.testing.assert_allclose(matrix.gram(weights[0], precise=False), expected[0], atol=1e-4)
     np.testing.assert_allclose(matrix.grams(weights), expected, atol=1e-3)
+
+
+def test_the_single_precision_logistic_keeps_its_digits_in_both_tails():
+    z = np.linspace(-85, 85, 100_001, dtype=np.float32)
+    np.testing.assert_allclose(logistic(z), special.expit(z.astype(float)), rtol=3e-7)
+    ends = logistic(np.array([-np.inf, np.inf], np.float32))
+    assert 0 < ends[0] < 1e-37 and ends[1] == 1
 
 
 @pytest.mark.parametrize("size", [0, 7, 8, 9, 10_003])
