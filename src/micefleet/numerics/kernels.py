@@ -356,6 +356,7 @@ def level_sums(
 def slot_sums(x: np.ndarray, slot: int, levels: np.ndarray, total: np.ndarray) -> None:
     """Add x[i, slot] to total[levels[i]]."""
     for i in range(len(x)):
+        prefetch(x, (i + _AHEAD) * x.shape[1] + slot)
         total[np.uint64(levels[i])] += x[i, np.uint64(slot)]
 
 
@@ -363,7 +364,26 @@ def slot_sums(x: np.ndarray, slot: int, levels: np.ndarray, total: np.ndarray) -
 def spread(values: np.ndarray, levels: np.ndarray, x: np.ndarray, slot: int) -> None:
     """Write values[levels[i]] to x[i, slot]."""
     for i in range(len(x)):
+        prefetch(x, (i + _AHEAD) * x.shape[1] + slot)
         x[i, np.uint64(slot)] = values[np.uint64(levels[i])]
+
+
+@kernel
+def replace_sums(
+    sums: np.ndarray, slot: int, values: np.ndarray, from_zeros: bool, change: np.ndarray
+) -> None:
+    """As `replace`, for groups of rows that share one value in this slot, and for their `level_sums`."""
+    squares, width = 0.0, sums.shape[1]
+    for group in range(len(sums)):
+        size, own = sums[group, 0], sums[group]
+        if from_zeros:
+            own[slot] = 0
+        step = values[group] - own[slot] / size
+        for j in range(0, width, LANES):
+            strip = load(own, j)
+            store(change, j, multiply_add(strip, splat(step, strip), load(change, j)))
+        squares, own[slot] = squares + size * step * step, size * values[group]
+    change[slot] += 0.5 * squares
 
 
 @inlined

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import lapack
 
 from micefleet.numerics.jit import LANES
 from micefleet.numerics.kalman import States
+from micefleet.numerics.matrix import submatrix
 
 _NUDGE = 1e-6
 # Shares of the residual variance. A latent's noise is kept up, so that its effect never decides a level.
@@ -140,7 +142,7 @@ class Variances:
         low, high = self._limits(total, latent)
         low = np.maximum(low, np.where(self._are_variances, _SHRINK * parameters, parameters - sizes))
         high = np.minimum(high, np.where(self._are_variances, _GROW * parameters + sizes, parameters + sizes))
-        step = _bounded_step(information, score, low - parameters, high - parameters)
+        step = _within(information, _inverse(information) @ score, low - parameters, high - parameters)
         return self._admitted(parameters + step, total, latent), information
 
     def drawn(
@@ -157,11 +159,11 @@ class Variances:
             information = information + np.diag((_STRAIGHT * self._sizes(parameters, total)) ** -2.0)
         covariance = _inverse(information)
         errors = np.sqrt(covariance.diagonal())
-        spectrum, axes = np.linalg.eigh(covariance / np.outer(errors, errors))
-        deviation = errors * (axes @ (np.sqrt(spectrum.clip(0)) * rng.standard_normal(len(errors))))
+        spectrum, axes, _ = lapack.dsyev(covariance / (errors * errors[:, None]))
+        deviation = errors * (axes @ (np.sqrt(np.maximum(spectrum, 0)) * rng.standard_normal(len(errors))))
         # A parameter that stops at a limit must not leave the others making up for where it would have gone.
         low, high = self._limits(total, latent)
-        deviation = _bounded_step(information, information @ deviation, low - parameters, high - parameters)
+        deviation = _within(information, deviation, low - parameters, high - parameters)
         sizes = np.maximum(np.abs(parameters), errors)
         skewed = sizes * np.expm1(deviation / sizes + (errors / sizes) ** 2 / 2)
         # Next to zero a variance is no chi-square, and nor is one that trades off against a serial state.
@@ -172,20 +174,22 @@ class Variances:
 
 
 def _inverse(information: np.ndarray) -> np.ndarray:
-    scales = np.outer(*[information.diagonal() ** -0.5] * 2)
-    return np.linalg.inv(information * scales + 1e-12 * np.eye(len(scales))) * scales
+    scales = information.diagonal() ** -0.5
+    scales = scales * scales[:, None]
+    unit = information * scales
+    unit.flat[:: len(unit) + 1] += 1e-12
+    return lapack.dgesv(unit, np.eye(len(unit)))[2] * scales
 
 
-def _bounded_step(
-    information: np.ndarray, score: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> np.ndarray:
-    """Newton's step, with one parameter after another held at a limit that it would pass."""
-    step, free = np.zeros(len(score)), np.ones(len(score), bool)
-    while free.any():
-        step[free] = _inverse(information[np.ix_(free, free)]) @ (score - information @ (step * ~free))[free]
-        limited = step.clip(low, high)
-        if not (passed := np.abs(limited - step) / (np.abs(step) + 1e-300)).any():
-            break
-        worst = passed.argmax()
+def _within(information: np.ndarray, step: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Newton's `step` again, with one parameter after another held at a limit that it would pass."""
+    score, free = information @ step, np.ones(len(step), bool)
+    while (passed := np.abs((limited := np.minimum(np.maximum(step, low), high)) - step) * free).any():
+        worst = (passed / (np.abs(step) + 1e-300)).argmax()
         step[worst], free[worst] = limited[worst], False
+        if free.any():
+            step[free] = (
+                _inverse(submatrix(information, np.flatnonzero(free)))
+                @ (score - information @ (step * ~free))[free]
+            )
     return step

@@ -18,19 +18,19 @@ class GroupSums:
     def __init__(self, x: Packed, members: np.ndarray, count: int) -> None:
         self._x, self._members, self._count = x, members, count
         self._sums, self._stale = self.over(np.arange(len(x), dtype=np.int32)), set[int]()
-        self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._last: tuple[np.ndarray, np.ndarray] | None = None
 
     def over(self, rows: np.ndarray) -> np.ndarray:
         """Shape (groups, slots)."""
         every = Matrix(self._x, rows, np.arange(self._x.width))
         return every.level_sums(gather(self._members, rows), self._count)
 
-    def without(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    def without(self, rows: np.ndarray) -> np.ndarray:
         """Of all other rows. A fit asks several times for the same, and its draw once more."""
-        if not (self._last and self._last[0] is rows and np.array_equal(self._last[1], slots)):
+        if not (self._last and self._last[0] is rows):
             sums = self.over(rows)
-            self._last = rows, slots, np.subtract(self.current, sums, out=sums).take(slots, axis=1)
-        return self._last[2]
+            self._last = rows, np.subtract(self.current, sums, out=sums)
+        return self._last[1]
 
     def changed(self, slots: Iterable[int]) -> None:
         self._stale.update(slots)
@@ -50,14 +50,7 @@ class GroupSums:
 
     def write(self, slot: int, values: np.ndarray, from_zeros: bool = False) -> np.ndarray:
         """Give each group one value in a slot that has one already. Returns `kernels.replace`'s change."""
-        sums, values = self.current, values.astype(np.float32)
-        self._last = None
-        if from_zeros:
-            sums[:, slot] = 0
-        sizes = sums[:, 0]
-        steps = values - sums[:, slot] / sizes
-        change = steps @ sums
-        change[slot] += 0.5 * (steps * sizes) @ steps
+        values, change, self._last = values.astype(np.float32), np.zeros((1, self._x.width)), None
+        kernels.replace_sums(self.current, slot, values, from_zeros, change[0])
         kernels.spread(values, self._members, self._x.numbers, slot)
-        sums[:, slot] = sizes * values
-        return change[None]
+        return change

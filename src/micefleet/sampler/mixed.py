@@ -11,7 +11,7 @@ import numpy as np
 from micefleet.methods import Record
 from micefleet.methods.norm import truncated_normal
 from micefleet.numerics.kalman import Filtered, Known, Series, States
-from micefleet.numerics.matrix import Matrix
+from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.sampler.block import NO_ROWS, Block
 from micefleet.sampler.latents import Effect
@@ -154,55 +154,60 @@ class MixedRows:
 class GroupTotals:
     """`MixedRows`, several times faster, for a plain number whose only effects are intercepts.
 
-    A group's rows then tell of its effect through their total alone, so the filter gets one row for each.
-    What varies within groups is left to `with_spread_within`.
+    A group's rows then tell of its effect through their total alone. The totals of one level are independent,
+    and those of two go through the filter. What varies within groups is left to `with_spread_within`.
     """
 
     def __init__(self, model: MixedModel, block: Block, fitting: bool) -> None:
         self.model, self.block, self.groups = model, block, block.groups
-        slots = np.append(model.slots, model.effect.own)
         if block.fits_on_all and block.plan.learns_from_observed(model.name) and not model.completed:
-            self._totals = block.sums.without(block.observed.gaps.get(model.name, NO_ROWS), slots)
+            totals = block.sums.without(block.observed.gaps.get(model.name, NO_ROWS))
         else:
-            cases = block.cases(model.name, slots, completed=model.completed, held_out=not fitting)
-            self._totals = block.sums.over(cases.matrix.rows).take(slots, axis=1)
-        self._firsts = self.groups.starts[-1][:-1]
-        self._sizes = self._totals[:, 0].copy()
+            cases = block.cases(model.name, model.slots, completed=model.completed, held_out=not fitting)
+            totals = block.sums.over(cases.matrix.rows)
+        self._totals = Matrix.whole(Packed.of(totals), np.append(model.slots, model.effect.own))
+        self._firsts, self._sizes = self.groups.starts[-1][:-1], totals[:, 0].copy()
         # Over the root of its size, a total has the noise of one row.
-        self._roots = np.sqrt(self._sizes.clip(1))
-        self._residuals = self._totals @ np.append(-model.coefficients, 1) / self._roots
+        self._roots = np.sqrt(np.maximum(self._sizes, 1))
+        self._residuals = self._totals.scores(np.append(-model.coefficients, 1)[None])[0] / self._roots
+        self._nested = len(self.groups.starts) > 1
 
     def _filtered(self, scoring: bool) -> Filtered:
         variances, residuals = self.model.effect.variances, np.where(self._sizes > 0, self._residuals, np.nan)
         loadings = self._roots[:, None].repeat(variances.depth, axis=1)
-        nested = len(self.groups.starts) > 1
-        begins = self.groups.begins.take(self._firsts) if nested else np.zeros(len(loadings), np.int8)
+        begins = self.groups.begins.take(self._firsts)
         series = Series(begins, variances.depth, loadings, np.empty(0), residuals, residuals)
         return Filtered(series, variances.states(self.model.parameters), scoring=scoring)
 
     def sums(self) -> Sums:
-        filtered, noise = self._filtered(scoring=True), self.model.parameters[0]
-        if len(self.groups.starts) == 1:
-            # The totals are independent already.
-            weights = (filtered.weights - 1 / noise) / self._roots**2
-            cross = _of_residuals((self._totals.T * weights) @ self._totals, self.model)
+        parameters, sizes, residuals = self.model.parameters, self._sizes, self._residuals
+        if self._nested:
+            filtered, totals = self._filtered(scoring=True), self._totals.dense() / self._roots[:, None]
+            totals[:, -1] = residuals
+            cross = filtered.cross_products(Matrix.of(totals)) - totals.T @ totals / parameters[0]
+            information = filtered.information()
         else:
-            totals = self._totals / self._roots[:, None]
-            totals[:, -1] = self._residuals
-            cross = filtered.cross_products(Matrix.of(totals)) - totals.T @ totals / noise
-        moments = np.array(
-            [self._sizes.sum(), np.count_nonzero(self._sizes), self._residuals @ self._residuals]
+            weights = (sizes > 0) / (parameters[0] + parameters[1] * sizes)
+            cross = _of_residuals(self._totals.gram(-parameters[1] / parameters[0] * weights), self.model)
+            nudges = self.model.effect.variances.nudges(parameters)
+            scoring = np.array([residuals**2 * weights - 1, nudges[0] * weights, nudges[1] * sizes * weights])
+            information = scoring @ scoring.T / 2
+        return Sums(
+            cross, information, np.array([sizes.sum(), np.count_nonzero(sizes), residuals @ residuals]), None
         )
-        return Sums(cross, filtered.information(), moments, None)
 
     def draw(self, key: int) -> np.ndarray:
         """Each group's effect."""
         noise = self.block.observed.noise(key, self.groups.order.take(self._firsts))
-        return self._filtered(scoring=False).draw(_normals(noise)) / self._roots
+        if self._nested:
+            return self._filtered(scoring=False).draw(_normals(noise)) / self._roots
+        within, between = self.model.parameters
+        shares = between / (within + between * self._sizes)
+        return shares * self._roots * self._residuals + np.sqrt(shares * within) * noise.normal()
 
     def products(self, effects: np.ndarray) -> np.ndarray:
         """Over the rows fitted, of each group's effect with the predictors, the column and itself."""
-        return np.append(effects @ self._totals, (effects * self._sizes) @ effects)
+        return np.append(self._totals.weighted_sums(effects[None]), (effects * self._sizes) @ effects)
 
 
 def _of_residuals(cross: np.ndarray, model: MixedModel) -> np.ndarray:
