@@ -28,6 +28,7 @@ from micefleet.numerics.jit import (
 )
 from micefleet.numerics.kernels import of_numbers, prefetch_strips, strip_of
 from micefleet.numerics.matrix import Matrix, Packed
+from micefleet.numerics.vectors import scattered
 
 _TILE_ROWS = 2048
 # Of the variance, the least share that an interval may take away. A row that tells less tells nothing.
@@ -153,7 +154,8 @@ class Filtered:
         """The last row of `cross_products`, several times faster."""
         pulls = self.weights * self.surprises
         _smooth(*self._course, pulls, np.zeros(len(self.states.levels)), np.zeros(len(pulls)))
-        return matrix.weighted_sums(pulls[None])[0]
+        pulls = scattered(pulls, matrix.rows, len(matrix.x))
+        return Matrix.whole(matrix.x, matrix.slots).weighted_sums(pulls[None])[0]
 
     def draw(self, normals: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Each row's sum of states, from their posterior (Durbin and Koopman 2002).

@@ -24,6 +24,18 @@ def gather(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 @kernel
+def _scatter(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(rows)):
+        out[np.uint64(rows[i])] = values[i]
+
+
+def scattered(values: np.ndarray, rows: np.ndarray, size: int, others: float = 0.0) -> np.ndarray:
+    """So many cells, with `values` in these rows."""
+    _scatter(values, rows, out := np.full(size, others))
+    return out
+
+
+@kernel
 def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray) -> None:
     """out = (values - centre) / scale, 0 for NaN, and small enough that its squares fit in float32."""
     for i in range(len(values)):

@@ -25,9 +25,9 @@ _BASE_BYTES, _USUAL_BASE_BYTES = 300_000_000, 270_000_000
 _PLANNING_ROW_BYTES, _PLANNING_CELL_BYTES = 1_500, 180
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
-# Below this many cells, threads mostly wait for the interpreter.
-_SMALL_TABLE = 300_000
-# So do those that share one chain of linear models, whose passes are short, below this many.
+# With fewer cells of the design than this for each, threads mostly wait for the interpreter.
+_CELLS_PER_THREAD = 450_000
+# Below this many, so do threads that outnumber the cores, and those that share one chain of linear models.
 _FEW_TO_SHARE = 4_000_000
 
 
@@ -105,7 +105,7 @@ def estimate(
             f"{readable(capacity.memory_bytes)}; {remedy}."
         )
 
-    slots, small = capacity.workers * capacity.threads, rows * width < _SMALL_TABLE
+    slots, useful = capacity.workers * capacity.threads, max(rows * width // _CELLS_PER_THREAD, 1)
     per_worker = min(capacity.threads, m)
     placement = settings.cluster.placement
     if placement == "auto":
@@ -117,7 +117,9 @@ def estimate(
         held, live = blocks, min(m, slots)
         # On one machine an extra live chain keeps every core busy to the end.
         balanced = -(-m // max(m // slots, 1))
-        if capacity.workers == 1 and observed + balanced * chain <= room:
+        if capacity.workers == 1 and rows * width < _FEW_TO_SHARE:
+            live = min(live, useful)
+        elif capacity.workers == 1 and observed + balanced * chain <= room:
             per_worker = live = balanced
     else:
         # A second chain works while the first waits for its sums.
@@ -147,7 +149,7 @@ def estimate(
     planning = sample_size(schema) * (_PLANNING_ROW_BYTES + _PLANNING_CELL_BYTES * len(columns) + 8 * width)
     # The chains of a large table use about half of that again.
     peak += planning // min(blocks, 2)
-    return Footprint(placement, live, blocks, peak, scratch, store, resident, small)
+    return Footprint(placement, live, blocks, peak, scratch, store, resident, useful == 1)
 
 
 def _is_linear(step: Step) -> bool:

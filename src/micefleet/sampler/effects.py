@@ -36,11 +36,10 @@ _LONGEST_STEP = 2.0
 _ROWS_PER_KEPT_SLOT, _CURVATURE_USES, _CURVATURE_REACH = 50, 5, 0.25
 
 
-def _write(
-    block: Block, slot: int, rows: np.ndarray, effects: np.ndarray, tracking: Tracking = "none"
-) -> np.ndarray:
+def _write(block: Block, slot: int, effects: np.ndarray, tracking: Tracking = "none") -> np.ndarray:
     """If tracking, return the slot's cross-products as a change from zeros."""
     block.x.numbers[:, slot] = 0
+    rows = np.arange(len(effects), dtype=np.int32)
     return block.write_slots(rows, [slot], effects.astype(np.float32, copy=False)[None], tracking)
 
 
@@ -66,14 +65,14 @@ class EffectsQuery:
     def answer(self, block: Block) -> tuple[np.ndarray, np.ndarray | None]:
         slot = self.model.effect.slot
         if not self.model.effect.own:
-            rows, effects = MixedRows(self.model, block, fitting=False).draw(self.key)
+            effects = MixedRows(self.model, block, fitting=False).draw(self.key)
         else:
             totals = GroupTotals(self.model, block, fitting=False)
             by_group = totals.draw(self.key).astype(np.float32)
             if block.fits_on_all:
                 return block.sums.write(slot, by_group, from_zeros=True)[0], totals.products(by_group)
-            rows, effects = np.arange(len(block.x), dtype=np.int32), by_group.take(block.groups.inner)
-        return _write(block, slot, rows, effects, self.tracking).ravel(), None
+            effects = by_group.take(block.groups.inner)
+        return _write(block, slot, effects, self.tracking).ravel(), None
 
 
 def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:
@@ -82,8 +81,8 @@ def mixed_models(step: Step, draw: Draw) -> list[MixedModel]:
 
 def write_effects(block: Block, model: MixedModel, key: int, prior: Known | None = None) -> None:
     slot = model.effect.slot
-    rows, effects = MixedRows(model, block, fitting=False).draw(derive_key(key, "effects", slot), prior)
-    _write(block, slot, rows, effects)
+    effects = MixedRows(model, block, fitting=False).draw(derive_key(key, "effects", slot), prior)
+    _write(block, slot, effects)
 
 
 def fixed_slots(step: Step) -> np.ndarray:

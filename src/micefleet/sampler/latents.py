@@ -43,7 +43,8 @@ class Latent:
     def limits(self, y: np.ndarray, stretch: float) -> tuple[np.ndarray, np.ndarray]:
         codes = np.searchsorted(self.points, y) if self.ordered else (y == self.points[0]).astype(np.intp)
         edges = np.array([-np.inf, *self.cuts, np.inf]) * stretch
-        return np.where(np.isnan(y), np.nan, edges.take(codes)), edges.take(codes + 1)
+        # A gap stays one.
+        return edges.take(codes) + y * 0, edges[1:].take(codes)
 
 
 @dataclass(frozen=True)

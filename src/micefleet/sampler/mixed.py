@@ -13,6 +13,7 @@ from micefleet.methods.norm import truncated_normal
 from micefleet.numerics.kalman import Filtered, Known, Series, States
 from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.noise import Noise, derive_key
+from micefleet.numerics.vectors import gather, scattered
 from micefleet.sampler.block import NO_ROWS, Block
 from micefleet.sampler.latents import Effect
 
@@ -61,7 +62,9 @@ class MixedRows:
         if level is not None:
             # A column that is constant within groups has one row for each.
             self.matrix = self.matrix[self.groups.places(self._cases.rows, level)]
-        self.means = self.matrix.scores(model.coefficients[None])[0].astype(np.float64)
+        # Rows are read several times faster as they lie than in the order of their groups.
+        means = Matrix.whole(block.x, model.slots).scores(model.coefficients[None])[0]
+        self.means = gather(means, self.matrix.rows).astype(np.float64)
 
     @cached_property
     def crossed_codes(self) -> np.ndarray:
@@ -74,9 +77,9 @@ class MixedRows:
 
     def filtered(self, prior: Known | None = None, *, scoring: bool = False) -> Filtered:
         effect, variances, rows = self.model.effect, self.model.effect.variances, self.matrix.rows
-        states, values = variances.states(self.model.parameters), np.full(len(self.block.x), np.nan)
-        values[self._cases.rows] = self._cases.y
-        low, high = effect.outcome.limits(values.take(rows), self.model.stretch)
+        states = variances.states(self.model.parameters)
+        values = scattered(self._cases.y.astype(np.float64), self._cases.rows, len(self.block.x), np.nan)
+        low, high = effect.outcome.limits(gather(values, rows), self.model.stretch)
         loadings, expected = np.ones((len(rows), len(states.levels))), self.means + self.offsets
         if variances.sloped is not None:
             loadings[:, len(variances.inflation)] = (
@@ -108,8 +111,8 @@ class MixedRows:
             by_crossed,
         )
 
-    def draw(self, key: int, prior: Known | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Every row of the block, and its effect."""
+    def draw(self, key: int, prior: Known | None = None) -> np.ndarray:
+        """The effect in every row of the block."""
         model, filtered = self.model, self.filtered(prior)
         noise, latent = self.block.observed.noise(key, self.matrix.rows), bool(model.effect.outcome.cuts)
         effects, series, sd = filtered.draw(_normals(noise)), filtered.series, np.sqrt(model.parameters[0])
@@ -133,7 +136,7 @@ class MixedRows:
         effects = (effects + self.offsets) / (sd if latent else 1)
         if self._one_per_group:
             effects = effects.repeat(np.diff(self.groups.starts[model.effect.variances.depth]))
-        return self.groups.order, effects
+        return scattered(effects, self.groups.order, len(effects))
 
     def _with_slopes(
         self, series: Series, states: States, key: int, prior: Known | None

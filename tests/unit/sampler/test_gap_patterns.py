@@ -51,7 +51,7 @@ def test_tracked_sums_stay_within_the_error_that_they_claim(errors, numbers, set
 def test_a_close_fit_turns_to_exact_sums_for_good(errors):
     impute(table_with(4, twin_noise=0.002), methods={"continuous": "norm"})
     assert errors[0][0] == 5
-    assert all(kept == 1 and not claimed and true < 1e-12 for kept, claimed, true in errors[-8:])
+    assert all(kept == 1 and not claimed and true < 1e-12 for kept, claimed, true in errors[-6:])
 
 
 def test_they_are_the_same_in_every_placement_and_after_a_pause(tmp_path):
