@@ -37,6 +37,28 @@ def test_the_share_of_a_large_amount_is_not_taken_from_a_small_one():
     assert (shares - 0.5).abs().max() < 0.15
 
 
+def test_a_large_amount_takes_no_spike_that_only_small_ones_have():
+    rng = np.random.default_rng(0)
+    tries, strain = np.ceil(np.exp(rng.uniform(0, 6.5, 1500))).astype(int), rng.standard_normal(1500)
+    hits = np.where((tries < 20) & (3 * strain > rng.logistic(size=1500)), tries, rng.binomial(tries, 0.5))
+    gaps = rng.random(1500) < 0.2
+    strain[gaps & (tries > 200)] += 12
+    table = pd.DataFrame({"tries": tries, "strain": strain, "hits": np.where(gaps, np.nan, hits)})
+    run = micefleet.impute(table, m=3, sweeps=2)
+    assert max((run.complete(number).hits / tries)[tries > 200].max() for number in range(3)) < 0.8
+
+
+def test_a_step_that_is_left_no_rows_is_not_fitted_again():
+    rng = np.random.default_rng(0)
+    tries = rng.integers(1, 400, 800)
+    full = pd.DataFrame({"tries": tries, "hits": rng.binomial(tries, 0.7), "age": rng.normal(size=800)})
+    run = micefleet.impute(full.assign(hits=full.hits.mask(rng.random(800) < 0.2), age=full.age[100:]), m=3)
+    own, share = (run.audit(chain=0, column=name).query("sweep > 0") for name in ("hits", "hits / tries"))
+    assert not own.cells.any() and len(set(map(str, own.drawn))) == 1
+    assert share.cells.all() and len(set(map(str, share.drawn))) == len(share)
+    assert run.diagnostics().converged
+
+
 def assert_like_the_truth(full, completed):
     for each in completed:
         beyond = np.maximum(each - full.max(), full.min() - each) / (full.max() - full.min())

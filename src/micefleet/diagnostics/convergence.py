@@ -129,7 +129,9 @@ def _trace(
         recent = places[-_DRAWS:][same[places[-_DRAWS:]]]
         estimates, errors = fitted[judged], np.square(drawn[recent] - fitted[recent]).mean(axis=0)
         zeros, sigma = estimates == 0, method_named(model["method"]).has_sigma
-        if sigma and estimates[-1, -1] < _EXACT * target.scale:
+        # A model that serves no row is not drawn again.
+        idle = (drawn[judged[-2:]] == drawn[judged[-1:]]).all()
+        if idle or (sigma and estimates[-1, -1] < _EXACT * target.scale):
             errors[:] = 0
         # Of two redundant predictors either may be held at zero. Only sigma is blind to the choice.
         steady = np.arange(len(parameters) - sigma) if (zeros == zeros[-1]).all() else np.arange(0)

@@ -112,7 +112,7 @@ def _score_sums(response: Response, coefficients: np.ndarray, cases: Cases) -> t
     return sizes, bins
 
 
-def _strata(matrix: Matrix, slot: int) -> np.ndarray:
+def strata_of(matrix: Matrix, slot: int) -> np.ndarray:
     """Each row's stratum from 1, or 0 if it has none."""
     if not slot:
         return np.zeros(len(matrix), np.int32)
@@ -125,7 +125,7 @@ def neighbour_donations(cases: Cases, draw: Draw, key: int) -> tuple[np.ndarray,
     donors, copies = cases.resampled(key, halving=draw.rows > _PLENTY and not slot)
     if copies.max(initial=1) > 1:
         donors = donors.subset(np.arange(len(copies)).repeat(copies))
-    return donors.matrix.scores(draw.details["scores"]).T, _strata(donors.matrix, slot), donors.y
+    return donors.matrix.scores(draw.details["scores"]).T, strata_of(donors.matrix, slot), donors.y
 
 
 def neighbour_pool(donations: tuple[np.ndarray, ...], target: Target) -> Record:
@@ -145,7 +145,7 @@ def neighbour(
     counts = np.full(len(scores), count)
     if "strata" not in pool:
         return neighbours.pick(pool["tree"], neighbours.points(scores), counts, uniforms)
-    strata = _strata(recipients.matrix, recipients.target.strata)
+    strata = strata_of(recipients.matrix, recipients.target.strata)
     sizes, donors = pool["sizes"].take(strata, mode="clip"), np.empty(len(scores), np.int32)
     own = sizes > 0
     cells = neighbours.points(scores[own], strata[own])

@@ -6,17 +6,14 @@ from micefleet.numerics.jit import (
     LANES,
     WIDE,
     kernel,
-    like,
-    load,
     load_wide,
-    minus,
     multiply_add,
-    plus,
     prefetch,
     splat,
     store,
+    wide_zeros,
 )
-from micefleet.numerics.kernels import TILE_ROWS, next_slot, prefetch_row, strip_of
+from micefleet.numerics.kernels import add_wide, next_slot, prefetch_row, strip_of
 
 
 @kernel
@@ -41,47 +38,48 @@ def changing_products(
     """Add to `total` each changing cell times its row, in which such cells are halved.
 
     With its transpose, that is what the rows' cross-products have beyond those of `fixed_cells`.
-    `work` has zeros for a tile of rows and for the sums, both in strips of `WIDE` columns; and room for the
-    tile's cells as places and as values.
+    `work` has zeros for a tile of rows, in strips of `WIDE` columns; and for each slot, room to list the tile's
+    rows in which it changes, their cells, and how many they are.
     """
-    tile, sums, places, values = work
-    width, strips = len(total), len(tile)
-    for first in range(0, len(rows), TILE_ROWS):
-        count = 0
-        for t in range(min(TILE_ROWS, len(rows) - first)):
+    tile, places, values, counts = work
+    width, (strips, height, _) = len(total), tile.shape
+    for first in range(0, len(rows), height):
+        counts[:] = 0
+        for t in range(min(height, len(rows) - first)):
             row = rows[first + t]
             prefetch_row(x, rows, first + t + 4)
             prefetch(changing, rows[min(first + t + 4, len(rows) - 1)] * changing.shape[1])
             for j in range(0, width, LANES):
-                store(tile, (j & -WIDE) * TILE_ROWS + t * WIDE + (j & LANES), strip_of(x, flags, row, j))
+                store(tile, (j & -WIDE) * height + t * WIDE + (j & LANES), strip_of(x, flags, row, j))
             for place in range(changing.shape[1]):
                 word = changing[row, place]
                 while word:
                     slot, word = next_slot(word, place)
-                    at, cell = (
-                        np.uint64(count),
-                        (slot // np.uint64(WIDE), np.uint64(t), slot % np.uint64(WIDE)),
-                    )
-                    places[at, 0], places[at, 1], values[at] = t * WIDE, slot * np.uint64(WIDE), tile[cell]
-                    tile[cell], count = values[at] / 2, count + 1
-        # A strip at a time, so that its sums stay in the nearest cache.
-        ahead, line, stop = first + TILE_ROWS, 0, min(first + 2 * TILE_ROWS, len(rows))
-        for strip in range(strips):
-            own, cells = sums[strip], tile[strip]
-            for k in range(count):
-                if k & 7 == 0 and ahead < stop:
+                    cell, at = (slot // np.uint64(WIDE), np.uint64(t), slot % np.uint64(WIDE)), counts[slot]
+                    places[slot, at], values[slot, at], counts[slot] = t * WIDE, tile[cell], at + np.uint64(1)
+                    tile[cell] /= 2
+        ahead = first + height
+        for strip in range(0, strips, 4):
+            # Strips past the last repeat it, and are thrown away.
+            one, two = tile[strip], tile[min(strip + 1, strips - 1)]
+            three, four = tile[min(strip + 2, strips - 1)], tile[min(strip + 3, strips - 1)]
+            for slot in range(width):
+                if slot & 1 and ahead < first + 2 * height:
                     # The next tile's rows arrive while this one is multiplied.
-                    prefetch(x, rows[ahead] * x.shape[1] + line)
-                    ahead, line = (ahead, line + WIDE) if line + WIDE < x.shape[1] else (ahead + 1, 0)
-                wide, to = load_wide(cells, places[k, 0]), places[k, 1]
-                store(own, to, multiply_add(splat(values[k], wide), wide, load_wide(own, to)))
-        if first + TILE_ROWS >= len(rows) or (first + TILE_ROWS) % (4 * TILE_ROWS) == 0:
-            for i in range(width):
-                for j in range(0, width, LANES):
-                    to = (j & -WIDE) * width + i * WIDE + (j & LANES)
-                    some = load(sums, to)
-                    store(total, i * width + j, plus(load(total, i * width + j), like(total, some)))
-                    store(sums, to, minus(some, some))
+                    prefetch_row(x, rows, ahead)
+                    ahead += 1
+                a = b = c = d = wide_zeros(tile)
+                for k in range(counts[slot]):
+                    at, value = places[slot, k], splat(values[slot, k], a)
+                    a, b = (
+                        multiply_add(value, load_wide(one, at), a),
+                        multiply_add(value, load_wide(two, at), b),
+                    )
+                    c = multiply_add(value, load_wide(three, at), c)
+                    d = multiply_add(value, load_wide(four, at), d)
+                for part, sums in enumerate((a, b, c, d)):
+                    if strip + part < strips:
+                        add_wide(total, slot * total.shape[1] + (strip + part) * WIDE, sums)
 
 
 @kernel

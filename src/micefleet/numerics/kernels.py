@@ -92,7 +92,7 @@ def next_slot(word: np.uint64, place: int) -> tuple[np.uint64, np.uint64]:
 
 
 @inlined
-def _add_wide(total: np.ndarray, offset: int, sums: Any) -> None:
+def add_wide(total: np.ndarray, offset: int, sums: Any) -> None:
     store(total, offset, plus(load_wide(total, offset), like(total, sums)))
 
 
@@ -125,7 +125,7 @@ def _add_flagged_rows(
                 c = plus(c, load_wide(tile, third * TILE_ROWS + np.intp(t) * WIDE))
             for part, sums in enumerate((a, b, c)):
                 if j + part * WIDE <= i:
-                    _add_wide(total, i * total.shape[1] + j + part * WIDE, sums)
+                    add_wide(total, i * total.shape[1] + j + part * WIDE, sums)
 
 
 @kernel
@@ -191,7 +191,7 @@ def gram(
                         h = multiply_add(splat(left[at + 7], zero), strip, h)
                 sums = (a, b, c, d, e, f, g, h)
                 for k in range(together):
-                    _add_wide(total, (i + k) * stride + j, sums[k])
+                    add_wide(total, (i + k) * stride + j, sums[k])
     for i in range(len(total)):
         for j in range(i):
             total[j, i] = total[i, j]
@@ -315,7 +315,7 @@ def _add_rows(
             d = add_where_bits(flags, rows[two] * size + byte, splat(weights[two], c), d)
         if whole < len(rows):
             c = add_where_bits(flags, rows[whole] * size + byte, splat(weights[whole], c), c)
-        _add_wide(total, LANES * j, plus(c, d))
+        add_wide(total, LANES * j, plus(c, d))
 
 
 @kernel

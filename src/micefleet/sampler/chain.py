@@ -29,6 +29,7 @@ from micefleet.sampler.shard import (
     Query,
     Question,
     RevealedQuery,
+    ServedQuery,
     with_enough_donors,
 )
 from micefleet.sampler.start import start_phases
@@ -93,7 +94,10 @@ class Chain:
 
     def update(self, step: Step, sweep: int, repeat: int = 0) -> None:
         began = time.perf_counter()
-        fill = self.fit(step, sweep, repeat)
+        if sweep > 1 and step.name in self.draws and self._is_idle(step):
+            fill = Fill(step.name, self.draws[step.name], 0, reconciles=step.reconciles)
+        else:
+            fill = self.fit(step, sweep, repeat)
         self.flush()
         self.draws[step.name] = fill.draw
         self._pending = fill, sweep, time.perf_counter() - began
@@ -102,6 +106,10 @@ class Chain:
             self._pending = replace(fill, entries=entries), sweep, 0.0
         if fill.reconciles:
             self._cross = self._peak = None
+
+    def _is_idle(self, step: Step) -> bool:
+        """Whether the rules leave all its gaps to other steps, so that a new model would serve no row."""
+        return bool(step.move or step.yields or step.starts_only) and not self.ask(ServedQuery(step.name))
 
     def entries(self, step: Step) -> np.ndarray | None:
         """Of a lookup that lacks some entries, those that the current values give."""

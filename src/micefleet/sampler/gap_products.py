@@ -12,12 +12,13 @@ import numpy as np
 
 from micefleet.numerics.changing_cells import add_transpose, changing_products, fixed_cells
 from micefleet.numerics.jit import WIDE
-from micefleet.numerics.kernels import TILE_ROWS
-from micefleet.numerics.matrix import Matrix, Packed, aligned
+from micefleet.numerics.matrix import Matrix, Packed, aligned, padded
 from micefleet.sampler.plan import Plan
 
 _FEWEST_NUMBERS = 64
 _MOST_CHANGING = 0.12
+# Not a power of two, so that a tile's strips do not compete for the same places in the cache.
+_TILE_ROWS = 258
 
 
 def kept_bytes(plan: Plan) -> int:
@@ -74,9 +75,9 @@ class GapProducts:
             fixed_cells(x.numbers, x.flags, gaps.rows, self.changing, cells)
             self.fixed[name][:] = Matrix.whole(Packed.of(cells), np.arange(width)).gram(precise=False)
             self.ready.add(name)
-        total, strips, height = aligned((width, width), np.float64), -(-width // WIDE), TILE_ROWS
-        work = aligned((strips, height, WIDE), np.float32), aligned((strips, width, WIDE), np.float32)
-        room = np.empty((height * width, 2), np.int32), np.empty(height * width, np.float32)
-        changing_products(x.numbers, x.flags, gaps.rows, self.changing, (*work, *room), total)
+        total, lists = aligned((width, padded(width, WIDE)), np.float64), (width, _TILE_ROWS)
+        tile = aligned((total.shape[1] // WIDE, _TILE_ROWS, WIDE), np.float32)
+        work = tile, np.empty(lists, np.uint16), np.empty(lists, np.float32), np.empty(width, np.uint64)
+        changing_products(x.numbers, x.flags, gaps.rows, self.changing, work, total)
         add_transpose(total, self.fixed[name])
-        return total
+        return total[:, :width]

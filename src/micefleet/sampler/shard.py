@@ -85,6 +85,16 @@ class GapsQuery:
 
 
 @dataclass(frozen=True)
+class ServedQuery:
+    """A request for the number of `served_rows`."""
+
+    name: str
+
+    def answer(self, block: Block) -> int:
+        return len(served_rows(block, block.plan.steps[self.name]))
+
+
+@dataclass(frozen=True)
 class RevealedQuery:
     """A request for `Drawing.expected_and_revealed` over a column's gaps."""
 
