@@ -71,15 +71,15 @@ def test_internals_are_imported_in_one_module(fence):
 KERNEL = """
 import numpy as np
 from numba.core.registry import cpu_target
-from micefleet.numerics.jit import kernel, lane_sum, load
+from micefleet.numerics.jit import first_lane, kernel, load, plus
 
 @kernel
 def total(values):
-    return lane_sum(load(values, 0))
+    return first_lane(plus(load(values, 0), load(values, 0)))
 
 context, readied = cpu_target.target_context, []
 refresh, context.refresh = context.refresh, lambda: readied.append(refresh())
-print(total(np.arange(8.0)), sum(total.stats.cache_hits.values()), bool(readied))
+print(total(np.full(8, 14.0)), sum(total.stats.cache_hits.values()), bool(readied))
 """
 
 

@@ -1,6 +1,6 @@
 """What the methods fitted by Newton's method share."""
 
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -45,14 +45,11 @@ def _block_sums(family: Family, draw: Draw, parameters: np.ndarray, curvature: b
     return likelihood_sums(family, cases.matrix, response(cases, draw), parameters, curvature)
 
 
-def _added_deviance(family: Family, draw: Draw, drawn: np.ndarray, cases: Cases) -> float:
-    def loglik(parameters: np.ndarray) -> float:
-        coefficients, extras = family.split(parameters)
-        return family.derivatives(cases.matrix.scores(coefficients), y, extras).curvature().loglik
-
-    y = response(cases, draw)
+def _deviance(family: Family, draw: Draw, parameters: np.ndarray, cases: Cases) -> float:
+    coefficients, extras = family.split(parameters)
     with np.errstate(all="ignore"):
-        return 2 * (loglik(draw.fitted) - loglik(drawn))
+        first = family.derivatives(cases.matrix.scores(coefficients), response(cases, draw), extras)
+        return -2 * first.curvature().loglik
 
 
 class LikelihoodMethod(Method):
@@ -96,12 +93,16 @@ class LikelihoodMethod(Method):
         A normal draw knows of no wall, so one that the rows refute is made again.
         """
         tried, bearable = [], 2 * len(factor.active) + _SPARE_DEVIANCE
+
+        def deviance(parameters: np.ndarray) -> float:
+            return training.total(partial(_deviance, self.family(draw), draw, parameters))
+
+        least = cache(partial(deviance, draw.fitted))
         for _ in range(_MOST_DRAWS):
             deviation = self.deviate(draw, factor, training.rng)
             if np.abs(deviation).max() < _SHORT_DEVIATION:
                 return deviation
-            drawn = self.displaced(draw, deviation, margin)
-            if (lost := training.total(partial(_added_deviance, self.family(draw), draw, drawn))) < bearable:
+            if (lost := deviance(self.displaced(draw, deviation, margin)) - least()) < bearable:
                 return deviation
             tried.append((np.nan_to_num(lost, nan=np.inf), deviation))
         return min(tried, key=lambda each: each[0])[1]

@@ -46,7 +46,7 @@ def at_spikes(recipients: Recipients, part: Record) -> np.ndarray:
     draw = Draw(**part["draw"])
     chances = _model(part["spikes"]).chances(recipients.matrix, draw.drawn, draw)
     if slot := recipients.target.strata:
-        # As with donors, a stratum gives only what it has. Far from a spike's rows, its model may say anything.
+        # Far from a spike's rows its model may say anything, so a stratum gives only what it has.
         strata = strata_of(recipients.matrix, slot)
         seen = np.isin(strata * (len(part["spikes"]) + 1) + draw.codes[:, None], part["seen"])
         chances = (chances + _NO_CHANCE) * (seen | ~seen.any(axis=0) | (strata == 0))

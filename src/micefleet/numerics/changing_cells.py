@@ -38,8 +38,8 @@ def changing_products(
     """Add to `total` each changing cell times its row, in which such cells are halved.
 
     With its transpose, that is what the rows' cross-products have beyond those of `fixed_cells`.
-    `work` has zeros for a tile of rows, in strips of `WIDE` columns; and for each slot, room to list the tile's
-    rows in which it changes, their cells, and how many they are.
+    `work` has zeros for a tile of rows, in strips of `WIDE` columns; and for each slot, room to list the
+    tile's rows in which it changes, their cells, and how many they are.
     """
     tile, places, values, counts = work
     width, (strips, height, _) = len(total), tile.shape

@@ -95,7 +95,7 @@ def record_bytes(tables: CompletedTables, prepared: Prepared, sweeps: int) -> in
     parameters = sum(len(step.slots) * max(_likelihood_scores(step), 1) for step in steps)
     rounds = 1 + blind_rounds(plan, steps) + sweeps
     chain = rounds * (_UPDATE_BYTES * len(steps) + _PARAMETER_BYTES * parameters) + _MODEL_BYTES * parameters
-    chain += 8 * plan.design.width**2 + sum(map(_curvature_bytes, steps))
+    chain += 8 * plan.design.width**2 * (1 + len(plan.tracked_gaps)) + sum(map(_curvature_bytes, steps))
     described = _ARRAY_BYTES * arrays + _COLUMN_BYTES * len(plan.schema.columns)
     described += _LABEL_COPIES * sum(len(json.dumps(each.attributes)) for each in tables.arrays.values())
     return record_size(prepared.to_record()) + described + tables.m * chain

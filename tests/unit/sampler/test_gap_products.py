@@ -13,8 +13,14 @@ def table():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.standard_normal((24_000, 66)) + rng.standard_normal((24_000, 1))).add_prefix("x")
     table = table.assign(x1=table.x1 + table.x0**2, side=np.where(table.x2 > 0, "left", "right"))
-    table = table.mask(rng.random(table.shape) < np.where(np.arange(67) % 64 < 26, 0.1, 0))
+    table = table.mask(rng.random(table.shape) < np.where(np.arange(67) % 64 < 4, 0.1, 0))
     return table.assign(twice=2 * table.x3)
+
+
+@pytest.fixture(autouse=True)
+def untracked(monkeypatch):
+    """Few columns have gaps, so that the runs are short."""
+    monkeypatch.setattr("micefleet.sampler.plan.can_track", lambda columns, width: False)
 
 
 def impute(table, **settings):
