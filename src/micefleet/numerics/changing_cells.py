@@ -13,7 +13,7 @@ from micefleet.numerics.jit import (
     store,
     wide_zeros,
 )
-from micefleet.numerics.kernels import add_wide, next_slot, prefetch_row, strip_of
+from micefleet.numerics.rows import add_wide, next_slot, prefetch_row, strip_of
 
 
 @kernel

@@ -26,8 +26,8 @@ from micefleet.numerics.jit import (
     splat,
     store,
 )
-from micefleet.numerics.kernels import of_numbers, prefetch_strips, strip_of
 from micefleet.numerics.matrix import Matrix, Packed
+from micefleet.numerics.rows import of_numbers, prefetch_strips, strip_of
 from micefleet.numerics.vectors import scattered
 
 _TILE_ROWS = 2048

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from micefleet.numerics.jit import WIDE, count_below, inlined, kernel, load_wide, splat
-from micefleet.numerics.kernels import next_slot
 from micefleet.numerics.noise import random_bits
+from micefleet.numerics.rows import next_slot
 
 # Poisson(1) counts by inversion of twelve random bits.
 _COUNTS = np.searchsorted(

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from micefleet.numerics import kernels
+from micefleet.numerics import grams, kernels, writes
 from micefleet.numerics.jit import LANES, WIDE
+from micefleet.numerics.rows import RUN
 
 _LINE_BYTES = 64
 # In cycles for each cell.
@@ -61,7 +62,7 @@ def _strips(slots: bytes, numbers: int) -> Strips:
 
 
 def _tiled_cost(numbers: int, width: int, set_flags: float, precise: bool) -> float:
-    """Of `kernels.gram`, in cycles for each row."""
+    """Of `grams.gram`, in cycles for each row."""
     of_flags = (width**2 - numbers**2) / 110 + set_flags * width / 22
     return (numbers**2 / 20 + width * 0.7 + of_flags) * (1.6 if precise else 1)
 
@@ -96,9 +97,9 @@ class Packed:
     def write(
         self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, change: np.ndarray = UNTRACKED
     ) -> None:
-        """See `kernels.replace`."""
-        work = np.arange(0, self.width, LANES), np.empty(kernels.RUN, np.int32), np.empty(kernels.RUN)
-        kernels.replace(self.numbers, self.flags, rows, np.array(slots, np.intp), cells, change, work)
+        """See `writes.replace`."""
+        work = np.arange(0, self.width, LANES), np.empty(RUN, np.int32), np.empty(RUN)
+        writes.replace(self.numbers, self.flags, rows, np.array(slots, np.intp), cells, change, work)
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,11 +157,11 @@ class Matrix:
         total = aligned((width, padded(width, WIDE)), np.float64)
         cells = *matrix._cells, self._cast(_NO_WEIGHTS if weights is None else weights)
         if matrix._has_rare_flags(precise):
-            kernels.flag_products(*cells, firsts, (np.empty(width, np.uint64), np.empty(width)), total)
+            grams.flag_products(*cells, firsts, (np.empty(width, np.uint64), np.empty(width)), total)
             firsts = firsts[:numbers]
-        tiles = aligned((2 * kernels.TILE_ROWS * total.shape[1],), np.float64 if precise else self._dtype)
-        tile_flags = np.empty((len(firsts) - numbers, kernels.TILE_ROWS), np.uint8)
-        kernels.gram(*cells, firsts, tiles, tile_flags, total)
+        tiles = aligned((2 * grams.TILE_ROWS * total.shape[1],), np.float64 if precise else self._dtype)
+        tile_flags = np.empty((len(firsts) - numbers, grams.TILE_ROWS), np.uint8)
+        grams.gram(*cells, firsts, tiles, tile_flags, total)
         return total[:, :width] if filled else submatrix(total, places)
 
     def grams(self, weights: np.ndarray) -> np.ndarray:
@@ -177,10 +178,10 @@ class Matrix:
         return total
 
     def _has_rare_flags(self, precise: bool) -> bool:
-        """Whether `kernels.flag_products` is the faster for them."""
+        """Whether `grams.flag_products` is the faster for them."""
         strips = self.strips
         numbers = LANES * strips.numbers
-        if strips.width - numbers < _FEWEST_SPARSE or len(self) < kernels.TILE_ROWS:
+        if strips.width - numbers < _FEWEST_SPARSE or len(self) < grams.TILE_ROWS:
             return False
         wanted = (strips.firsts[strips.numbers :] - self.x.numbers.shape[1]) // LANES
         some = self.x.flags.take(self.rows[:: len(self) // 16], axis=0).take(wanted, axis=1)

@@ -11,7 +11,7 @@ import numpy as np
 from micefleet.design.expressions import Expression, Values
 from micefleet.design.fields import IDENTITIES, GroupSummary
 from micefleet.methods import Cases
-from micefleet.numerics import kernels
+from micefleet.numerics import writes
 from micefleet.numerics.matrix import UNTRACKED, Matrix, Packed, aligned
 from micefleet.numerics.noise import Noise, derive_key
 from micefleet.numerics.vectors import true_rows
@@ -242,7 +242,7 @@ class Block:
                 by_slot[span.start : span.stop] = field.encode(Current(self))
             else:
                 self.x.write(rows, span, field.encode(Current(self)))
-        kernels.transpose(by_slot, self.x.numbers)
+        writes.transpose(by_slot, self.x.numbers)
         self._sums = None
         self.summarise(range(len(design.fields)))
 
@@ -374,7 +374,7 @@ class Block:
     def write_slots(
         self, rows: np.ndarray, slots: Sequence[int], cells: np.ndarray, tracking: Tracking = "none"
     ) -> np.ndarray:
-        """If tracking, return `kernels.replace`'s change to each of `cross_products`, for each slot."""
+        """If tracking, return `writes.replace`'s change to each of `cross_products`, for each slot."""
         fittable, cells = self.observed.fittable, np.ascontiguousarray(cells)
         if self._sums:
             self._sums.changed(slots)

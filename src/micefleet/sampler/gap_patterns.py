@@ -10,8 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from micefleet.numerics.kernels import replace_by_bin
 from micefleet.numerics.matrix import Packed, aligned
+from micefleet.numerics.writes import replace_by_bin
 
 _SETS, _LARGEST_SET = 3, 8
 # A checkpoint holds a square of the width for each column.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from micefleet.numerics import kernels
+from micefleet.numerics import kernels, writes
 from micefleet.numerics.matrix import Matrix, Packed
 from micefleet.numerics.vectors import gather
 
@@ -49,8 +49,8 @@ class GroupSums:
         return self._sums
 
     def write(self, slot: int, values: np.ndarray, from_zeros: bool = False) -> np.ndarray:
-        """Give each group one value in a slot that has one already. Returns `kernels.replace`'s change."""
+        """Give each group one value in a slot that has one already. Returns `writes.replace`'s change."""
         values, change, self._last = values.astype(np.float32), np.zeros((1, self._x.width)), None
-        kernels.replace_sums(self.current, slot, values, from_zeros, change[0])
-        kernels.spread(values, self._members, self._x.numbers, slot)
+        writes.replace_sums(self.current, slot, values, from_zeros, change[0])
+        writes.spread(values, self._members, self._x.numbers, slot)
         return change
