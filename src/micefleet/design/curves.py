@@ -8,7 +8,7 @@ import numpy as np
 
 from micefleet.design.fields import IDENTITIES, Field, Values, fold_of
 from micefleet.design.terms import products
-from micefleet.numerics.vectors import find, standardise
+from micefleet.numerics.vectors import find, hinged
 
 #: In units of spread. Curves and products go no further, so that no outlier decides them.
 REACH = 5.0
@@ -69,17 +69,13 @@ class Smooth(Curve):
     span: tuple[float, ...] = ()
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        cells = np.empty(len(values), np.float32)
         values = values.clip(self.span[0], self.span[1]) if self.span else values
         values = self.scale(values) if self.scale else np.require(values, float, ["C", "W"])
-        standardise(values, self.centre, self.spread, cells)
-        cells = np.minimum(np.maximum(cells, -REACH), REACH)
+        cells = np.empty((len(self.knots) + 1, len(values)), np.float32)
+        hinged(values, self.centre, self.spread, REACH, np.array(self.knots, np.float32), cells)
         if not self.knots:
-            return cells[None] if self.power == 1 else cells[None] ** self.power
-        # Each hinge opens outwards, so that those in opposite tails do not overlap.
-        knots = np.array(self.knots, np.float32)[:, None]
-        hinges = np.maximum((cells - knots) * np.copysign(np.float32(1), knots), 0)
-        return np.concatenate([hinges, cells[None]]) if self.scale else hinges
+            return cells if self.power == 1 else cells**self.power
+        return cells if self.scale else cells[:-1]
 
 
 @dataclass(frozen=True)

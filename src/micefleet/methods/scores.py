@@ -73,7 +73,7 @@ def bordered(gram: np.ndarray, sums: np.ndarray) -> np.ndarray:
 
 
 def outside(spikes: Sequence[float], cases: Cases) -> Cases:
-    return cases.subset(~np.isin(cases.y, spikes)) if spikes else cases
+    return cases.subset((cases.y != np.array(spikes)[:, None]).all(axis=0)) if spikes else cases
 
 
 def fit_response(training: Training, response: Response) -> tuple[LinearFit, np.ndarray, int] | None:

@@ -35,12 +35,33 @@ def scattered(values: np.ndarray, rows: np.ndarray, size: int, others: float = 0
     return out
 
 
+@inlined
+def _standardise(values: np.ndarray, centre: float, scale: float, reach: float, out: np.ndarray) -> None:
+    for i in range(len(values)):
+        standard = (values[i] - centre) / scale
+        out[i] = min(max(standard, -reach), reach) if standard == standard else 0
+
+
 @kernel
 def standardise(values: np.ndarray, centre: float, scale: float, out: np.ndarray) -> None:
     """out = (values - centre) / scale, 0 for NaN, and small enough that its squares fit in float32."""
-    for i in range(len(values)):
-        standard = (values[i] - centre) / scale
-        out[i] = min(max(standard, -1e17), 1e17) if standard == standard else 0
+    _standardise(values, centre, scale, 1e17, out)
+
+
+@kernel
+def hinged(
+    values: np.ndarray, centre: float, scale: float, reach: float, knots: np.ndarray, out: np.ndarray
+) -> None:
+    """A hinge at each knot, and last the values themselves: standardised, and no further than `reach`.
+
+    Each hinge opens outwards, so that those in opposite tails do not overlap.
+    """
+    standard = out[len(knots)]
+    _standardise(values, centre, scale, reach, standard)
+    for place, knot in enumerate(knots):
+        sign, hinge = np.copysign(np.float32(1), knot), out[place]
+        for i in range(len(values)):
+            hinge[i] = max((standard[i] - knot) * sign, np.float32(0))
 
 
 @inlined

@@ -224,6 +224,8 @@ class Block:
         self.past: Past | None = None
         self._sums: GroupSums | None = None
         self._crossed: np.ndarray | None = None
+        #: The last column whose `cases` depend on no draw, and their rows. An update asks for them often.
+        self._last_cases: tuple[str, np.ndarray] | None = None
         #: The current value in each gap.
         self.imputed = {name: keep(space, np.full(len(rows), np.nan)) for name, rows in observed.gaps.items()}
         rows, design = len(observed.identities), plan.design
@@ -272,6 +274,8 @@ class Block:
         return self.observed.fittable is None and not self.observed.portable
 
     def rest(self) -> None:
+        if self.plan.blocks > 1:
+            self._last_cases = None
         if self._sums and self.plan.blocks > 1:
             small = len(self.x) >= KEPT_SUMS_ROWS * len(self.groups.starts[-1])
             self._sums = self._sums if small and isinstance(self.space, Memory) else None
@@ -286,6 +290,11 @@ class Block:
         With `held_out`, also those that no model is fitted on.
         """
         observed = self.observed
+        fixed = (
+            name if name and not (completed or held_out) and self.plan.learns_from_observed(name) else None
+        )
+        if self._last_cases and (last := self._last_cases)[0] == fixed:
+            return Cases(Matrix(self.x, last[1], slots), observed.values[last[0]])
         usable = (
             np.ones(len(self.x), bool) if observed.fittable is None or held_out else observed.fittable.copy()
         )
@@ -317,6 +326,8 @@ class Block:
         rows = true_rows(usable)
         if name is not None and (level := self.plan.level_of(name)) is not None:
             rows = rows[self.groups.leaders(rows, level).take(rows) == rows]
+        if fixed:
+            self._last_cases = fixed, rows
         return Cases(Matrix(self.x, rows, slots), column, limits)
 
     def gap_products(self, name: str, slots: np.ndarray, precise: bool) -> np.ndarray:
