@@ -8,6 +8,7 @@ import numpy as np
 from micefleet.errors import InputError
 from micefleet.geometry import Geometry
 from micefleet.methods import method_named
+from micefleet.numerics.jit import LANES
 from micefleet.planning.encoder import expected_design
 from micefleet.planning.rows import sample_size
 from micefleet.sampler.gap_products import kept_bytes
@@ -25,9 +26,10 @@ _BASE_BYTES, _USUAL_BASE_BYTES = 300_000_000, 270_000_000
 _PLANNING_ROW_BYTES, _PLANNING_CELL_BYTES = 1_500, 180
 # Dask pauses a worker at 0.8 of its limit.
 _USABLE_SHARE = 0.7
-# With fewer cells of the design than this for each, threads mostly wait for the interpreter.
-_CELLS_PER_THREAD = 450_000
-# Below this many, so do threads that outnumber the cores, and those that share one chain of linear models.
+# With fewer cells than this for each in a model's pass, threads spend about as much CPU time waiting for the
+# interpreter as they save.
+_CELLS_PER_THREAD = 400_000
+# Below this many in the design, so do threads that outnumber the cores, and those that share one chain of linear models.
 _FEW_TO_SHARE = 4_000_000
 
 
@@ -105,7 +107,11 @@ def estimate(
             f"{readable(capacity.memory_bytes)}; {remedy}."
         )
 
-    slots, useful = capacity.workers * capacity.threads, max(rows * width // _CELLS_PER_THREAD, 1)
+    read = np.mean([len(step.slots) for step in plan.steps.values()]) if plan and plan.steps else width
+    slots, useful = (
+        capacity.workers * capacity.threads,
+        max(int(rows * max(read, LANES)) // _CELLS_PER_THREAD, 1),
+    )
     per_worker = min(capacity.threads, m)
     placement = settings.cluster.placement
     if placement == "auto":
