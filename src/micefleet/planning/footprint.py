@@ -29,7 +29,7 @@ _USABLE_SHARE = 0.7
 # With fewer cells than this for each in a model's pass, threads spend about as much CPU time waiting for the
 # interpreter as they save.
 _CELLS_PER_THREAD = 400_000
-# Below this many in the design, so do threads that outnumber the cores, and those that share one chain of linear models.
+# Below this many in the design, so do more threads than cores, and those that share a chain of linear models.
 _FEW_TO_SHARE = 4_000_000
 
 
